@@ -1,0 +1,1 @@
+"""Tuned tile tables, shipped as JSON."""

@@ -1,0 +1,1 @@
+"""The `ck-moe bench` command. Importing this package imports neither torch nor vLLM."""

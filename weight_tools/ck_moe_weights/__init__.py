@@ -1,0 +1,1 @@
+"""Reading MoE checkpoints, with no GPU and no vLLM."""
