@@ -1,0 +1,59 @@
+"""Add each token's partial outputs in a fixed order, so that the same input always gives the same bits."""
+
+import torch
+import triton
+import triton.language as tl
+
+from ck_moe.epilogues import LayerRule
+from ck_moe.launch import INTERPRETED, launch
+from ck_moe.primitives import below, narrow, start_next_kernel, wait_for_inputs, widen
+from ck_moe.routing_kernel import local_expert
+
+
+def combine(
+    parts: torch.Tensor, ids: torch.Tensor, expert_map: torch.Tensor | None, out: torch.Tensor, layer: LayerRule
+) -> None:
+    """out [T, H] = the sum of parts [T, top_k, slices, H] over the slots that have a local expert."""
+    tokens, top_k, slices, hidden = parts.shape
+    widest = triton.next_power_of_2(hidden)
+    if slices == 1:
+        depth, width = 1, min(widest, 1024)
+    else:  # few tokens with many parts each: spread them over many blocks, and load all parts at once
+        depth = min(triton.next_power_of_2(top_k * slices), 256)
+        width = min(widest, max(16, 4096 // depth))
+    if INTERPRETED:
+        width = widest
+    arguments = parts, ids, expert_map, out, layer, slices, hidden, depth, width
+    launch(_combine_kernel, (tokens * triton.cdiv(hidden, width),), out.device, *arguments)
+
+
+@triton.jit
+def _combine_kernel(
+    parts: tl.tensor,
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    out: tl.tensor,
+    LAYER: tl.constexpr,
+    SLICES: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    DEPTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    PARTS: tl.constexpr = LAYER.top_k * SLICES
+    BLOCKS: tl.constexpr = (HIDDEN + WIDTH - 1) // WIDTH
+    token = (tl.program_id(0) // BLOCKS).to(tl.int64)
+    column = tl.program_id(0) % BLOCKS * WIDTH + tl.arange(0, WIDTH)
+    inside = below(column, HIDDEN, WIDTH)
+    start_next_kernel()
+    wait_for_inputs()
+    total = tl.zeros((DEPTH, WIDTH), tl.float32)
+    for first in tl.static_range(0, PARTS, DEPTH):
+        part = first + tl.arange(0, DEPTH)[:, None]
+        real = below(part, PARTS, DEPTH)
+        chosen = tl.load(ids + token * LAYER.top_k + part // SLICES, real, -1)
+        written = local_expert(chosen, expert_map, LAYER.global_experts, LAYER.experts) >= 0
+        # Without a map nearly all parts are written, and loading them need not wait for the ids.
+        wanted = real if expert_map is None else written
+        values = tl.load(parts + (token * PARTS + part) * HIDDEN + column[None, :], wanted & inside[None, :], 0.0)
+        total += tl.where(written, widen(values), 0.0)
+    tl.store(out + token * HIDDEN + column, narrow(tl.sum(total, 0), out.dtype.element_ty), inside)

@@ -1,0 +1,246 @@
+"""The grouped GEMM for 16-bit weights on Hopper, in Gluon. It computes what `grouped._grouped_kernel` does.
+
+One warpgroup fills a ring of shared-memory stages: weights by TMA, token rows by cp.async. Two others each multiply
+half of the token tile. Here tokens are the MMA's rows, so a short tile leaves one warpgroup idle and costs half.
+A tile's results wait in registers and are stored bit by bit while the next tile is multiplied.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from ck_moe.epilogues import finish_down, finish_up
+from ck_moe.plans import GemmPlan
+from ck_moe.primitives import below, start_next_kernel, wait_for_inputs
+from ck_moe.tile_walk import load_work, prefetch_first_work, weight_blocks
+
+warpgroup_barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in Triton 3.7
+
+
+@functools.cache
+def _swizzle() -> Any:
+    return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
+
+
+def describe_weights(weights: torch.Tensor, plan: GemmPlan) -> TensorDescriptor:
+    """All panels of all experts as one tall matrix; TMA fills what lies past a panel's width with zeros."""
+    return TensorDescriptor.from_tensor(weights.flatten(0, 2), [plan.rows, plan.depth], _swizzle())
+
+
+@gluon.constexpr_function
+def _output_layout(tokens: int, outputs: int) -> Any:
+    """Where wgmma leaves its results once the row shuffle is undone: eight neighbours in each thread."""
+    columns = [[0, 1 << bit] for bit in range(outputs.bit_length() - 1) if bit not in (3, 4)]
+    rows = [[8, 0]] + [[1 << bit, 0] for bit in range(6, tokens.bit_length() - 1)]
+    lanes = [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(columns + rows, lanes, [[16, 0], [32, 0]], [], [tokens, outputs])
+
+
+@gluon.jit
+def _unshuffle(product: gl.tensor, W: gl.constexpr, LAYOUT: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """Gate and up [tokens, outputs] from columns in stored order. No data moves."""
+    TOKENS: gl.constexpr = product.shape[0]
+    OUTPUTS: gl.constexpr = product.shape[1] // W.halves
+    digits = product.reshape(TOKENS, OUTPUTS // 32, W.halves, 4, 4, 2).permute(0, 1, 4, 3, 5, 2)
+    if W.gated:
+        gate, up = gl.split(digits.reshape(TOKENS, OUTPUTS, 2))
+    else:
+        gate = digits.reshape(TOKENS, OUTPUTS)
+        up = gate
+    return gl.convert_layout(gate, LAYOUT, assert_trivial=True), gl.convert_layout(up, LAYOUT, assert_trivial=True)
+
+
+@gluon.jit
+def _advance(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    wraps = stage == STAGES - 1
+    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+
+
+@gluon.jit
+def _sources(
+    inputs: gl.tensor,
+    slots: gl.tensor,
+    start: gl.tensor,
+    count: gl.tensor,
+    line: gl.tensor,
+    LAYER: gl.constexpr,
+    WIDTH: gl.constexpr,
+    IS_UP: gl.constexpr,
+) -> gl.tensor:
+    row = gl.load(slots + start + line, line < count, 0) // LAYER.top_k if IS_UP else start + line
+    return inputs + row.to(gl.int64) * WIDTH
+
+
+@gluon.jit
+def _produce(
+    ring: Any,
+    weights: Any,
+    inputs: gl.tensor,
+    slots: gl.tensor,
+    tiles: gl.tensor,
+    tile_count: gl.tensor,
+    W: gl.constexpr,
+    LAYER: gl.constexpr,
+    PLAN: gl.constexpr,
+    WIDTH: gl.constexpr,
+    IS_UP: gl.constexpr,
+) -> None:
+    token_stages, weight_stages, filled, freed = ring
+    TOKENS: gl.constexpr = token_stages.shape[1]
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    line = gl.arange(0, TOKENS, gl.SliceLayout(1, LAYOUT))[:, None]
+    across = gl.arange(0, PLAN.depth, gl.SliceLayout(0, LAYOUT))[None, :]
+    stage, phase = 0, 1
+    upcoming = load_work(tiles, tile_count, gl.program_id(0), W, PLAN)
+    for work in range(gl.program_id(0), tile_count * weight_blocks(W.stored_rows, PLAN.rows), gl.num_programs(0)):
+        expert, start, count, block = upcoming
+        upcoming = load_work(tiles, tile_count, work + gl.num_programs(0), W, PLAN)
+        first = _sources(inputs, slots, start, count, line, LAYER, WIDTH, IS_UP) + across
+        second = _sources(inputs, slots, start, count, line + TOKENS, LAYER, WIDTH, IS_UP) + across
+        for k in range(0, WIDTH, PLAN.depth):
+            mbarrier.wait(freed.index(stage), phase)
+            arrived = filled.index(stage)
+            mbarrier.expect(arrived, PLAN.rows * PLAN.depth * 2)
+            row = (expert * W.panels + k // W.panel) * W.stored_rows + block * PLAN.rows
+            tma.async_copy_global_to_shared(weights, [row, 0 if W.panels > 1 else k], arrived, weight_stages.index(stage))
+            inside = below(k + across, WIDTH, PLAN.depth)
+            async_copy.async_copy_global_to_shared(token_stages.index(2 * stage), first + k, inside & (line < count))
+            if count > TOKENS:
+                live = inside & (line + TOKENS < count)
+                async_copy.async_copy_global_to_shared(token_stages.index(2 * stage + 1), second + k, live)
+            async_copy.mbarrier_arrive(arrived, increment_count=False)
+            stage, phase = _advance(stage, phase, PLAN.stages)
+
+
+@gluon.jit
+def _release(freed: Any, stage: gl.tensor, wanted: gl.tensor) -> None:
+    warpgroup_barrier()  # one thread signals for four warps, which must all be done with the stage
+    mbarrier.arrive(freed.index(stage), pred=wanted)
+
+
+@gluon.jit
+def _consume(
+    ring: Any,
+    bias: gl.tensor,
+    out: gl.tensor,
+    order: Any,
+    W: gl.constexpr,
+    LAYER: gl.constexpr,
+    PLAN: gl.constexpr,
+    WIDTH: gl.constexpr,
+    IS_UP: gl.constexpr,
+    HALF: gl.constexpr,
+) -> None:
+    token_stages, weight_stages, filled, freed = ring
+    slots, routing_weights, tiles, tile_count = order
+    TOKENS: gl.constexpr = token_stages.shape[1]
+    OUTPUTS: gl.constexpr = PLAN.rows // W.halves
+    STEPS: gl.constexpr = (W.padded_depth + PLAN.depth - 1) // PLAN.depth
+    STORED_PER_STEP: gl.constexpr = (OUTPUTS // 32 + STEPS - 1) // STEPS * 32
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PLAN.rows, 16])
+    LAYOUT: gl.constexpr = _output_layout(TOKENS, OUTPUTS)
+    line = HALF * TOKENS + gl.arange(0, TOKENS, gl.SliceLayout(1, LAYOUT))[:, None]
+    column = gl.arange(0, OUTPUTS, gl.SliceLayout(0, LAYOUT))[None, :]
+
+    held = gl.zeros((TOKENS, OUTPUTS), out.dtype.element_ty, LAYOUT)
+    held_row, held_first = line * 0 - 1, 0
+    stage, phase = 0, 0
+    upcoming = load_work(tiles, tile_count, gl.program_id(0), W, PLAN)
+    for work in range(gl.program_id(0), tile_count * weight_blocks(W.stored_rows, PLAN.rows), gl.num_programs(0)):
+        expert, start, count, block = upcoming
+        upcoming = load_work(tiles, tile_count, work + gl.num_programs(0), W, PLAN)
+        if count > HALF * TOKENS:
+            live = line < count
+            row = gl.where(live, start + line, -1) if IS_UP else gl.load(slots + start + line, live, -1)
+            routing_weight = gl.load(routing_weights + start + line, live, 0.0)
+            product = hopper.warpgroup_mma_init(gl.zeros((TOKENS, PLAN.rows), gl.float32, MMA))
+            previous = stage
+            for step in range(STEPS):
+                mbarrier.wait(filled.index(stage), phase)
+                hopper.fence_async_shared()  # cp.async writes are not ordered with wgmma's reads
+                operands = token_stages.index(2 * stage + HALF), weight_stages.index(stage).permute((1, 0))
+                product = hopper.warpgroup_mma(operands[0], operands[1], product, use_acc=step > 0, is_async=True)
+                product = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, (product,)))
+                _release(freed, previous, step > 0)
+                _store(out, held, held_row, held_first, column, column // STORED_PER_STEP == step, WIDTH)
+                previous = stage
+                stage, phase = _advance(stage, phase, PLAN.stages)
+            gate, up = _unshuffle(hopper.warpgroup_mma_wait(0, (product,)), W, LAYOUT)
+            _release(freed, previous, True)
+            held_row, held_first = row, block * OUTPUTS
+            if IS_UP:
+                result = finish_up(gate, up, routing_weight, bias, expert, held_first + column, W, LAYER)
+            else:
+                result = finish_down(gate, routing_weight, bias, True, expert, held_first + column, W, LAYER)
+            held = result.to(out.dtype.element_ty)
+        else:
+            for _ in range(STEPS):
+                mbarrier.wait(filled.index(stage), phase)
+                _release(freed, stage, True)
+                stage, phase = _advance(stage, phase, PLAN.stages)
+    _store(out, held, held_row, held_first, column, True, WIDTH)
+
+
+@gluon.jit
+def _store(
+    out: gl.tensor,
+    values: gl.tensor,
+    row: gl.tensor,
+    first: gl.tensor,
+    column: gl.tensor,
+    wanted: gl.tensor,
+    WIDTH: gl.constexpr,
+) -> None:
+    inside = (row >= 0) & below(first + column, WIDTH, values.shape[1]) & wanted
+    gl.store(out + (row.to(gl.int64) * WIDTH + first) + column, values, inside)
+
+
+@gluon.jit
+def grouped_kernel(
+    weight_tiles: Any,
+    inputs: gl.tensor,
+    weights: gl.tensor,
+    bias: gl.tensor,
+    out: gl.tensor,
+    slots: gl.tensor,
+    routing_weights: gl.tensor,
+    tiles: gl.tensor,
+    live_tiles: gl.tensor,
+    W: gl.constexpr,
+    LAYER: gl.constexpr,
+    PLAN: gl.constexpr,
+    TILE: gl.constexpr,
+    IN_WIDTH: gl.constexpr,
+    OUT_WIDTH: gl.constexpr,
+    IS_UP: gl.constexpr,
+) -> None:
+    DTYPE: gl.constexpr = inputs.dtype.element_ty
+    token_stages = gl.allocate_shared_memory(DTYPE, [2 * PLAN.stages, TILE // 2, PLAN.depth], weight_tiles.layout)
+    weight_stages = gl.allocate_shared_memory(DTYPE, [PLAN.stages, PLAN.rows, PLAN.depth], weight_tiles.layout)
+    filled = gl.allocate_shared_memory(gl.int64, [PLAN.stages, 1], mbarrier.MBarrierLayout())
+    freed = gl.allocate_shared_memory(gl.int64, [PLAN.stages, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(gl.constexpr(PLAN.stages)):
+        mbarrier.init(filled.index(stage), 1 + 128)  # TMA, and each thread that gathers
+        mbarrier.init(freed.index(stage), 2)
+    hopper.fence_async_shared()
+    prefetch_first_work(weights, W, LAYER, PLAN)
+    wait_for_inputs()
+    start_next_kernel()
+    tile_count = gl.load(live_tiles)
+    ring = token_stages, weight_stages, filled, freed
+    order = slots, routing_weights, tiles, tile_count
+    gl.warp_specialize(
+        [
+            (_consume, (ring, bias, out, order, W, LAYER, PLAN, OUT_WIDTH, IS_UP, gl.constexpr(0))),
+            (_consume, (ring, bias, out, order, W, LAYER, PLAN, OUT_WIDTH, IS_UP, gl.constexpr(1))),
+            (_produce, (ring, weight_tiles, inputs, slots, tiles, tile_count, W, LAYER, PLAN, IN_WIDTH, IS_UP)),
+        ],
+        [4, 4],
+        [224, 56],
+    )

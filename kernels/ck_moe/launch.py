@@ -1,0 +1,81 @@
+"""What the kernels need to know of a device, and the one place where they are launched."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+
+@dataclass(frozen=True)
+class Device:
+    arch: str  # "sm90", "gfx942" or "interpreter"
+    processors: int
+    shared_memory: int  # bytes that one block may use
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.arch == "sm90"
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    args: tuple[Any, ...]
+    options: dict[str, Any]
+
+
+_recordings: list[tuple[Device, list[Launch]]] = []
+
+
+@contextlib.contextmanager
+def recording(device: Device) -> Iterator[list[Launch]]:
+    """Collect the launches that `device` would get, and run none: the way to compile without a GPU."""
+    _recordings.append((device, []))
+    try:
+        yield _recordings[-1][1]
+    finally:
+        _recordings.pop()
+
+
+def describe(device: torch.device) -> Device:
+    return _recordings[-1][0] if _recordings else _describe(device)
+
+
+@functools.cache
+def _describe(device: torch.device) -> Device:
+    if INTERPRETED:
+        return Device("interpreter", processors=4, shared_memory=1 << 20)
+    if device.type != "cuda":
+        raise ValueError(
+            f"ck_moe needs GPU tensors, not {device.type} ones; "
+            "to interpret the kernels on the CPU, set TRITON_INTERPRET=1 before importing it"
+        )
+    card = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return Device(card.gcnArchName.split(":")[0], card.multi_processor_count, card.shared_memory_per_block)
+    return Device(f"sm{card.major}{card.minor}", card.multi_processor_count, card.shared_memory_per_block_optin)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
+    """On Hopper a kernel may start while the one before it runs, so each must call `wait_for_inputs`."""
+    if describe(device).is_hopper:
+        options["launch_pdl"] = True
+    if _recordings:
+        _recordings[-1][1].append(Launch(kernel, grid, args, options))
+        return
+    # Triton launches on the current GPU, wherever the tensors are.
+    with torch.cuda.device(-1 if INTERPRETED else device):
+        kernel[grid](*args, **options)
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """Contiguous and 16-byte aligned, so that neither strides nor addresses call for another compilation."""
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)

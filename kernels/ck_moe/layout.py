@@ -1,0 +1,132 @@
+"""How an expert's matrix lies in GPU memory: the shuffle, its inverse, and the device functions that read it.
+
+A matrix [rows, depth] is cut along its depth into panels, and stored [panels, rows, panel], so that any block of
+rows of one panel is contiguous. Rows go in groups of 32, gate and up groups alternating. Inside a group, row
+8c + 2j + e lies at 8j + 2c + e: the eight accumulator columns of one wgmma thread are then eight neighbouring
+outputs, which it can store as 16 bytes.
+
+Another weight format subclasses MatrixLayout with its own `shuffle`, `unshuffle` and `load_tile`.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+import triton
+import triton.language as tl
+
+from ck_moe.primitives import below, prefetch
+
+ROW_GROUP = 32
+PANEL = 64
+DEPTH_STEP = 16
+
+
+@triton.jit
+def stored_row(row: tl.tensor, half: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    return (row // 32 * W.halves + half) * 32 + (row & 6) * 4 + (row >> 2 & 6) + (row & 1)
+
+
+@triton.jit
+def _depth_offset(k: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    return k if W.panels == 1 else k // W.panel * (W.stored_rows * W.panel) + k % W.panel
+
+
+@triton.jit
+def _load_tile(
+    matrix: tl.tensor, rows: tl.tensor, half: tl.tensor, k: tl.tensor, W: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tensor:
+    """The MMA operand [rows, BLOCK_K] from depth k on, zero past the edges. `half` is 1 for up rows."""
+    across = tl.arange(0, BLOCK_K)
+    offsets = stored_row(rows, half, W)[:, None] * W.panel + _depth_offset(across, W)[None, :]
+    inside = below(rows, W.padded_rows, rows.shape[0])[:, None] & below(k + across, W.padded_depth, BLOCK_K)[None, :]
+    return tl.load(matrix + _depth_offset(k, W) + offsets, inside, 0.0, eviction_policy="evict_first")
+
+
+@triton.jit
+def expert_matrix(weights: tl.tensor, expert: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    return weights + expert.to(tl.int64) * (W.panels * W.stored_rows * W.panel_words)
+
+
+@triton.jit
+def prefetch_block(
+    matrix: tl.tensor,
+    row: tl.tensor,
+    k: tl.tensor,
+    wanted: tl.tensor,
+    W: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """If `wanted`, bring into L2 the stored rows [row, row + ROWS) of the panels that hold depths [k, k + DEPTH)."""
+    ROW_BYTES: tl.constexpr = W.panel_words * matrix.dtype.element_ty.primitive_bitwidth // 8
+    if DEPTH > 0 and W.panel <= 4 * DEPTH:  # a much wider panel would bring in far more than was asked for
+        size = tl.where(wanted, tl.minimum(ROWS, W.stored_rows - row) * ROW_BYTES, 0)
+        for i in tl.static_range(min(W.panels, (DEPTH + W.panel - 1) // W.panel)):
+            panel = k // W.panel + i
+            prefetch(matrix + (panel * W.stored_rows + row) * W.panel_words, tl.where(panel < W.panels, size, 0))
+
+
+def round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
+@dataclass(frozen=True)
+class MatrixLayout:
+    """Weights stored in their own dtype. `rows` counts outputs, so a gated matrix has twice as many."""
+
+    rows: int
+    depth: int
+    gated: bool = False
+    # Fields, not properties: Triton keys its cache on this object's repr.
+    halves: int = field(init=False)
+    padded_rows: int = field(init=False)
+    stored_rows: int = field(init=False)
+    padded_depth: int = field(init=False)
+    panel: int = field(init=False)
+    panels: int = field(init=False)
+    panel_words: int = field(init=False)  # stored elements in one row of one panel
+
+    load_tile: ClassVar[Any] = _load_tile
+
+    def __post_init__(self) -> None:
+        halves, rows, depth = 1 + self.gated, round_up(self.rows, ROW_GROUP), round_up(self.depth, DEPTH_STEP)
+        panel = self._panel_width(depth)
+        vars(self).update(halves=halves, padded_rows=rows, stored_rows=halves * rows, padded_depth=depth)
+        vars(self).update(panel=panel, panels=depth // panel, panel_words=self._words(panel))
+
+    def _panel_width(self, depth: int) -> int:
+        return depth if depth % PANEL else PANEL  # one wide panel wastes no memory on an odd depth
+
+    def _words(self, weights: int) -> int:
+        return weights
+
+    @property
+    def cache_key(self) -> str:
+        """Triton cannot see `load_tile` through this object, and would miss a change to its source."""
+        return f"{self!r}{self.load_tile.cache_key}"
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.panels, self.stored_rows, self.panel_words
+
+    def shuffle(self, plain: torch.Tensor, interleaved: bool = False) -> torch.Tensor:
+        """[..., halves * rows, depth], gate rows first unless `interleaved` -> [..., *shape]."""
+        halves = plain.new_zeros(*plain.shape[:-2], self.halves, self.padded_rows, self.padded_depth)
+        halves[..., : self.rows, : self.depth] = self._split_halves(plain, interleaved)
+        digits = halves.view(-1, self.halves, self.padded_rows // ROW_GROUP, 4, 4, 2, self.panels, self.panel)
+        stored = digits.permute(0, 6, 2, 1, 4, 3, 5, 7)
+        return stored.reshape(*plain.shape[:-2], self.panels, self.stored_rows, self.panel)
+
+    def unshuffle(self, shuffled: torch.Tensor, interleaved: bool = False) -> torch.Tensor:
+        leading = shuffled.shape[:-3]
+        digits = shuffled.reshape(-1, self.panels, self.padded_rows // ROW_GROUP, self.halves, 4, 4, 2, self.panel)
+        halves = digits.permute(0, 3, 2, 5, 4, 6, 1, 7).reshape(*leading, self.halves, self.padded_rows, -1)
+        plain = shuffled.new_empty(*leading, self.halves * self.rows, self.depth)
+        self._split_halves(plain, interleaved).copy_(halves[..., : self.rows, : self.depth])
+        return plain
+
+    def _split_halves(self, plain: torch.Tensor, interleaved: bool) -> torch.Tensor:
+        if interleaved:
+            return plain.unflatten(-2, (self.rows, self.halves)).transpose(-3, -2)
+        return plain.unflatten(-2, (self.halves, self.rows))

@@ -1,0 +1,222 @@
+"""Group the slots (token * top_k + choice) by expert, on the GPU, and cut each group into token tiles.
+
+A slot's place is found by counting the slots that go before it, so the sort is stable and needs no atomics and no
+zeroed memory. Few slots take one launch. Many are counted in chunks first, and the counts scanned.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ck_moe.launch import dense, launch
+from ck_moe.primitives import start_next_kernel, wait_for_inputs, widen
+from ck_moe.routing import MAX_EXPERTS
+from ck_moe.routing_kernel import local_expert
+from ck_moe.scratch import Scratch
+
+ONE_LAUNCH_SLOTS = 4096
+MAX_SLOTS = 2**30
+_CHUNK = 256
+_SCANNED_EXPERTS = 8
+
+
+class SortedSlots(NamedTuple):
+    """Only what the first `live_tiles` tiles cover is written. A tile with fewer than `tile` slots is padded."""
+
+    slots: torch.Tensor  # int32 [T * top_k]: local slots by expert, then by slot, with no gaps
+    weights: torch.Tensor | None  # fp32, in the order of `slots`
+    tiles: torch.Tensor  # int32 [most tiles, 3]: expert, first index into `slots`, count
+    live_tiles: torch.Tensor  # int32 [1]
+
+
+class SortBuffers(NamedTuple):
+    result: SortedSlots
+    counts: torch.Tensor | None  # int32 [1 + chunks, bins]: the totals, then each chunk's
+
+    @classmethod
+    def take(cls, scratch: Scratch, slots: int, experts: int, tile: int, weighted: bool = True) -> "SortBuffers":
+        most_tiles = (slots + min(experts, slots) * (tile - 1)) // tile
+        result = SortedSlots(
+            scratch.take(torch.int32, slots),
+            scratch.take(torch.float32, slots) if weighted else None,
+            scratch.take(torch.int32, most_tiles, 3),
+            scratch.take(torch.int32, 1),
+        )
+        chunked = slots > ONE_LAUNCH_SLOTS
+        return cls(result, scratch.take(torch.int32, 1 + triton.cdiv(slots, _CHUNK), _bins(experts)) if chunked else None)
+
+
+def _bins(experts: int) -> int:
+    return max(32, triton.next_power_of_2(experts))
+
+
+def check_ids(ids: torch.Tensor, expert_map: torch.Tensor | None) -> None:
+    if ids.ndim != 2 or ids.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"ids must be [tokens, top_k] in int32 or int64, not {ids.dtype} {list(ids.shape)}")
+    check_slots(ids.numel(), expert_map, ids.device)
+
+
+def check_slots(slots: int, expert_map: torch.Tensor | None, device: torch.device) -> None:
+    if slots > MAX_SLOTS:
+        raise ValueError(f"tokens x top_k is {slots}; ck_moe takes at most {MAX_SLOTS} in one call")
+    if expert_map is None:
+        return
+    if expert_map.ndim != 1 or not len(expert_map) or expert_map.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"expert_map must be 1-D in int32 or int64, not {expert_map.dtype} {list(expert_map.shape)}")
+    if expert_map.device != device:
+        raise ValueError(f"expert_map is on {expert_map.device}, but the other inputs are on {device}")
+
+
+def sort_slots(
+    ids: torch.Tensor,
+    num_experts: int,
+    tile: int,
+    expert_map: torch.Tensor | None = None,
+    weights: torch.Tensor | None = None,
+) -> SortedSlots:
+    """Sort ids [T, top_k] over `num_experts` local experts. Slots with no local expert are left out."""
+    check_ids(ids, expert_map)
+    if not 1 <= num_experts <= MAX_EXPERTS:
+        raise ValueError(f"num_experts must be from 1 to {MAX_EXPERTS}, not {num_experts}")
+    if tile < 1:
+        raise ValueError(f"tile must be positive, not {tile}")
+    if weights is not None and (weights.shape != ids.shape or weights.device != ids.device):
+        raise ValueError(f"weights must have the shape and device of ids, not {list(weights.shape)} on {weights.device}")
+    buffers = SortBuffers.take(Scratch(ids.device), ids.numel(), num_experts, tile, weights is not None)
+    weights, expert_map = (None if tensor is None else dense(tensor) for tensor in (weights, expert_map))
+    return sort_into(buffers, dense(ids), weights, expert_map, num_experts, tile)
+
+
+def sort_into(
+    buffers: SortBuffers,
+    ids: torch.Tensor,
+    weights: torch.Tensor | None,
+    expert_map: torch.Tensor | None,
+    experts: int,
+    tile: int,
+) -> SortedSlots:
+    slots, device, bins = ids.numel(), ids.device, _bins(experts)
+    source = ids, expert_map, slots, experts if expert_map is None else len(expert_map), experts, bins
+    own, others, warps = 32, 2048, 8
+    if buffers.counts is not None:
+        chunks = len(buffers.counts) - 1
+        launch(_count_kernel, (chunks,), device, *source, buffers.counts, _CHUNK)
+        launch(_scan_kernel, (bins // _SCANNED_EXPERTS,), device, buffers.counts, chunks, bins, _SCANNED_EXPERTS)
+        own, others, warps = 64, _CHUNK, 2
+    arguments = *source, buffers.counts, weights, *buffers.result, tile, own, others
+    launch(_place_kernel, (1 + triton.cdiv(slots, own),), device, *arguments, num_warps=warps)
+    return buffers.result
+
+
+@triton.jit
+def _experts_of(
+    ids: tl.tensor, expert_map: tl.tensor, slot: tl.tensor, slots: tl.tensor, GLOBAL: tl.constexpr, LOCAL: tl.constexpr
+) -> tl.tensor:
+    return local_expert(tl.load(ids + slot, slot < slots, -1), expert_map, GLOBAL, LOCAL)
+
+
+@triton.jit
+def _histogram(expert: tl.tensor, BINS: tl.constexpr) -> tl.tensor:
+    return tl.histogram(tl.maximum(expert, 0), BINS, expert >= 0)
+
+
+@triton.jit(do_not_specialize=["slots"])
+def _count_kernel(
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    slots: tl.tensor,
+    GLOBAL: tl.constexpr,
+    LOCAL: tl.constexpr,
+    BINS: tl.constexpr,
+    counts: tl.tensor,
+    CHUNK: tl.constexpr,
+) -> None:
+    start_next_kernel()
+    wait_for_inputs()
+    chunk = tl.program_id(0)
+    expert = _experts_of(ids, expert_map, chunk * CHUNK + tl.arange(0, CHUNK), slots, GLOBAL, LOCAL)
+    tl.store(counts + (1 + chunk).to(tl.int64) * BINS + tl.arange(0, BINS), _histogram(expert, BINS))
+
+
+@triton.jit(do_not_specialize=["chunks"])
+def _scan_kernel(counts: tl.tensor, chunks: tl.tensor, BINS: tl.constexpr, EXPERTS: tl.constexpr) -> None:
+    """Replace each chunk's counts by the sum of the chunks before it, and write the totals."""
+    start_next_kernel()
+    wait_for_inputs()
+    expert = tl.program_id(0) * EXPERTS + tl.arange(0, EXPERTS)
+    total = tl.zeros((EXPERTS,), tl.int32)
+    for first in range(0, chunks, 256):
+        chunk = first + tl.arange(0, 256)[:, None]
+        cells = counts + (1 + chunk).to(tl.int64) * BINS + expert[None, :]
+        count = tl.load(cells, chunk < chunks, 0)
+        tl.store(cells, total[None, :] + tl.cumsum(count, 0) - count, chunk < chunks)
+        total += tl.sum(count, 0)
+    tl.store(counts + expert, total)
+
+
+@triton.jit
+def _write_tiles(totals: tl.tensor, tiles: tl.tensor, live_tiles: tl.tensor, TILE: tl.constexpr) -> None:
+    expert = tl.arange(0, totals.shape[0])
+    needed = (totals + TILE - 1) // TILE
+    first_slot = tl.cumsum(totals, 0) - totals
+    first_tile = tl.cumsum(needed, 0) - needed
+    for i in range(tl.max(needed)):
+        entry = tiles + (first_tile + i).to(tl.int64) * 3
+        tl.store(entry, expert, i < needed)
+        tl.store(entry + 1, first_slot + i * TILE, i < needed)
+        tl.store(entry + 2, tl.minimum(totals - i * TILE, TILE), i < needed)
+    tl.store(live_tiles, tl.sum(needed))
+
+
+@triton.jit(do_not_specialize=["slots"])
+def _place_kernel(
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    slots: tl.tensor,
+    GLOBAL: tl.constexpr,
+    LOCAL: tl.constexpr,
+    BINS: tl.constexpr,
+    counts: tl.tensor,
+    weights: tl.tensor,
+    sorted_slots: tl.tensor,
+    sorted_weights: tl.tensor,
+    tiles: tl.tensor,
+    live_tiles: tl.tensor,
+    TILE: tl.constexpr,
+    OWN: tl.constexpr,
+    OTHERS: tl.constexpr,
+) -> None:
+    """Block 0 writes the tiles; each of the rest places OWN slots. With `counts`, OTHERS is the chunk size."""
+    start_next_kernel()
+    wait_for_inputs()
+    totals = tl.zeros((BINS,), tl.int32) if counts is None else tl.load(counts + tl.arange(0, BINS))
+    if tl.program_id(0) == 0:
+        if counts is None:
+            for first in range(0, slots, OTHERS):
+                block = _experts_of(ids, expert_map, first + tl.arange(0, OTHERS), slots, GLOBAL, LOCAL)
+                totals += _histogram(block, BINS)
+        _write_tiles(totals, tiles, live_tiles, TILE)
+    else:
+        first_own = (tl.program_id(0) - 1) * OWN
+        slot = first_own + tl.arange(0, OWN)
+        expert = _experts_of(ids, expert_map, slot, slots, GLOBAL, LOCAL)
+        local = expert >= 0
+        if counts is None:
+            place = tl.zeros((OWN,), tl.int32)
+            for first in range(0, slots, OTHERS):
+                other = first + tl.arange(0, OTHERS)
+                theirs = _experts_of(ids, expert_map, other, slots, GLOBAL, LOCAL)
+                key = tl.where(theirs < 0, BINS, theirs) * slots + other
+                place += tl.sum((key[None, :] < (expert * slots + slot)[:, None]).to(tl.int32), 1)
+        else:
+            chunk = first_own // OTHERS
+            other = chunk * OTHERS + tl.arange(0, OTHERS)
+            theirs = _experts_of(ids, expert_map, other, slots, GLOBAL, LOCAL)
+            ahead = (theirs[None, :] == expert[:, None]) & (other[None, :] < slot[:, None])
+            place = tl.gather(tl.cumsum(totals, 0) - totals, tl.maximum(expert, 0), 0)
+            place += tl.load(counts + (1 + chunk).to(tl.int64) * BINS + expert, local, 0) + tl.sum(ahead.to(tl.int32), 1)
+        tl.store(sorted_slots + place, slot, local)
+        if weights is not None:
+            tl.store(sorted_weights + place, widen(tl.load(weights + slot, local)), local)
