@@ -1,0 +1,142 @@
+"""Plain torch twins of the ops, in float64. They take unshuffled weights and share no arithmetic with the kernels."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+if TYPE_CHECKING:
+    from ck_moe import Activation, Routing
+
+_SCORES = {
+    "softmax": lambda logits: logits.softmax(dim=-1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: torch.logaddexp(logits, torch.zeros_like(logits)).sqrt(),
+}
+
+
+def _best(scores: torch.Tensor, count: int) -> torch.Tensor:
+    """Indices of each row's highest scores; unlike `topk`, ties go to the lowest index."""
+    return scores.argsort(dim=-1, descending=True, stable=True)[..., :count]
+
+
+def route(
+    logits: torch.Tensor, routing: Routing, padding: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Weights (float64) and ids (int32), each [T, top_k], best first."""
+    scores = _SCORES[routing.scoring](logits.double())
+    ranked = scores if routing.bias is None else scores + routing.bias.double()
+    if routing.num_groups > 1:
+        groups = ranked.unflatten(-1, (routing.num_groups, -1))
+        members = 1 if routing.bias is None else 2
+        group_scores = groups.gather(-1, _best(groups, members)).sum(dim=-1)
+        dropped = torch.ones_like(group_scores, dtype=torch.bool)
+        dropped.scatter_(-1, _best(group_scores, routing.top_groups), False)
+        ranked = groups.masked_fill(dropped[..., None], -torch.inf).flatten(-2)
+    ids = _best(ranked, routing.top_k)
+    weights = scores.gather(-1, ids)
+    if routing.renormalize:
+        weights = weights / (weights.sum(dim=-1, keepdim=True) + 1e-20)
+    weights = weights * routing.scale
+    if padding is not None:
+        weights, ids = weights.masked_fill(padding[:, None], 0), ids.masked_fill(padding[:, None], -1)
+    return weights, ids.int()
+
+
+def _soft_cap(values: torch.Tensor, cap: float | None) -> torch.Tensor:
+    return cap * torch.tanh(values / cap) if cap else values
+
+
+def activate(projected: torch.Tensor, activation: Activation) -> torch.Tensor:
+    """[..., 2I] with the gate first, or [..., I] when not gated, to [..., I]."""
+    projected = projected.double()
+    gate, up = projected.chunk(2, dim=-1) if activation.gated else (projected, torch.ones_like(projected))
+    limit = activation.limit or torch.inf
+    match activation.kind:
+        case "silu":
+            gate = gate.clamp(max=limit)
+            return gate * torch.sigmoid(activation.alpha * gate) * (up.clamp(-limit, limit) + activation.beta)
+        case "gelu":
+            return F.gelu(gate) * up
+        case "gelu_tanh":
+            return F.gelu(gate, approximate="tanh") * up
+        case "relu2":
+            return F.relu(gate).square() * up
+        case "swiglustep":
+            return F.silu(gate).clamp(max=limit) * up.clamp(-limit, limit)
+        case "situ":
+            return _soft_cap(gate, activation.gate_cap) * torch.sigmoid(gate) * _soft_cap(up, activation.up_cap)
+    raise ValueError(f"unknown activation kind {activation.kind!r}")
+
+
+def local_ids(ids: torch.Tensor, num_experts: int, expert_map: torch.Tensor | None = None) -> torch.Tensor:
+    """Each id as one of this rank's `num_experts` experts, or -1."""
+    ids = ids.long()
+    if expert_map is not None:
+        known = (ids >= 0) & (ids < len(expert_map))
+        ids = torch.where(known, expert_map.long()[ids * known], -1)
+    return torch.where((ids >= 0) & (ids < num_experts), ids, -1)
+
+
+def sort_slots(
+    ids: torch.Tensor, num_experts: int, tile: int, expert_map: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Slots (token * top_k + choice) by expert, as [tiles, tile] padded with -1, and each tile's expert."""
+    local = local_ids(ids, num_experts, expert_map).flatten()
+    groups = [(local == expert).nonzero().flatten() for expert in range(num_experts)]
+    tiles = [F.pad(slots, (0, -len(slots) % tile), value=-1).view(-1, tile) for slots in groups]
+    owners = torch.tensor([len(group) for group in tiles], device=ids.device)
+    return torch.cat(tiles), torch.repeat_interleave(owners)
+
+
+def fused_experts(
+    x: torch.Tensor,
+    w13: torch.Tensor,
+    w2: torch.Tensor,
+    activation: Activation,
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+    expert_map: torch.Tensor | None = None,
+    *,
+    w13_bias: torch.Tensor | None = None,
+    w2_bias: torch.Tensor | None = None,
+    weight_on_input: bool = False,
+) -> torch.Tensor:
+    """The experts' weighted sum, [T, H]. Only one expert is widened at a time, so real layers fit on a GPU."""
+    local = local_ids(ids, len(w13), expert_map)
+    out = torch.zeros_like(x, dtype=torch.float64)
+    for expert in local[local >= 0].unique().tolist():
+        tokens, choices = (local == expert).nonzero(as_tuple=True)
+        weight = weights[tokens, choices, None].double()
+        rows = x[tokens].double() * (weight if weight_on_input else 1)
+        hidden = activate(_linear(rows, w13, w13_bias, expert), activation)
+        out.index_add_(0, tokens, _linear(hidden, w2, w2_bias, expert) * (1 if weight_on_input else weight))
+    return out
+
+
+def _linear(rows: torch.Tensor, matrices: torch.Tensor, biases: torch.Tensor | None, expert: int) -> torch.Tensor:
+    return F.linear(rows, matrices[expert].double(), None if biases is None else biases[expert].double())
+
+
+class RelativeError(NamedTuple):
+    """Relative L2 error of a whole output and of its worst row."""
+
+    overall: float
+    worst_row: float
+
+    def within(self, bound: RelativeError) -> bool:
+        """False for NaN too."""
+        return self.overall <= bound.overall and self.worst_row <= bound.worst_row
+
+
+PROMISED_ERROR = RelativeError(overall=5e-3, worst_row=1e-2)
+
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> RelativeError:
+    """A row that should be zero has no error only when it is exactly zero."""
+    tiny = torch.finfo(torch.float64).tiny
+    gaps, sizes = (actual.double() - expected).norm(dim=-1), expected.norm(dim=-1)
+    overall = gaps.norm() / sizes.norm().clamp(min=tiny)
+    return RelativeError(overall.item(), (gaps / sizes.clamp(min=tiny)).max().item())
