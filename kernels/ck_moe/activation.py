@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
+from ck_moe.constants import CompileTime
+from ck_moe.primitives import sigmoid
+
 _GPT_OSS = {"limit": 7.0, "alpha": 1.702, "beta": 1.0}
 # name -> kind, and the parameters that it takes with their defaults
 _GATED: dict[str, tuple[str, dict[str, float] | dict[str, None]]] = {
@@ -22,7 +25,7 @@ _GATE_ONLY = {f"{kind}_no_mul": kind for kind in ("silu", "gelu", "gelu_tanh", "
 
 
 @dataclass(frozen=True)
-class Activation:
+class Activation(CompileTime):
     """A compile-time description of f(gate, up). docs/library.md gives the formulas."""
 
     kind: str = "silu"
@@ -63,17 +66,12 @@ class Activation:
 
 
 @triton.jit
-def times_sigmoid(x: tl.tensor, z: tl.tensor) -> tl.tensor:
-    return tl.fdiv(x, 1.0 + tl.exp(-z))
-
-
-@triton.jit
 def _soft_cap(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
     """CAP * tanh(x / CAP). Near zero the exponential form cancels, so a series takes over."""
     z = x * (1.0 / CAP)
     square = z * z
     series = z * (1.0 + square * (-1.0 / 3.0 + square * (2.0 / 15.0)))
-    return CAP * tl.where(square < 0.01, series, 1.0 - 2.0 / (1.0 + tl.exp(2.0 * z)))
+    return CAP * tl.where(square < 0.01, series, 2.0 * sigmoid(2.0 * z) - 1.0)
 
 
 @triton.jit
@@ -85,18 +83,18 @@ def _at_most(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
 def activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION.kind == "silu":
         gate = _at_most(gate, ACTIVATION.limit)
-        y = times_sigmoid(gate, gate * ACTIVATION.alpha)
+        y = gate * sigmoid(gate * ACTIVATION.alpha)
     elif ACTIVATION.kind == "swiglustep":
-        y = _at_most(times_sigmoid(gate, gate), ACTIVATION.limit)
+        y = _at_most(gate * sigmoid(gate), ACTIVATION.limit)
     elif ACTIVATION.kind == "gelu":
         y = 0.5 * gate * (1.0 + tl.erf(gate * 0.7071067811865476))
     elif ACTIVATION.kind == "gelu_tanh":
-        y = times_sigmoid(gate, 1.5957691216057308 * gate * (1.0 + 0.044715 * gate * gate))
+        y = gate * sigmoid(1.5957691216057308 * gate * (1.0 + 0.044715 * gate * gate))
     elif ACTIVATION.kind == "relu2":
         y = tl.where(gate < 0, 0.0, gate * gate)
     else:
         tl.static_assert(ACTIVATION.kind == "situ")
-        y = times_sigmoid(_soft_cap(gate, ACTIVATION.gate_cap), gate)
+        y = _soft_cap(gate, ACTIVATION.gate_cap) * sigmoid(gate)
     if ACTIVATION.gated:
         if ACTIVATION.limit is not None:
             up = -_at_most(-_at_most(up, ACTIVATION.limit), ACTIVATION.limit)

@@ -6,11 +6,12 @@ import triton
 import triton.language as tl
 
 from ck_moe.activation import Activation, activate
+from ck_moe.constants import CompileTime
 from ck_moe.primitives import widen
 
 
 @dataclass(frozen=True)
-class LayerRule:
+class LayerRule(CompileTime):
     """The compile-time facts of one call that every expert kernel shares."""
 
     experts: int

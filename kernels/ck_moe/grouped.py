@@ -31,15 +31,16 @@ def run_grouped(
     """Up: token rows to rows in sorted order. Down: rows in sorted order to rows in slot order."""
     work = len(order.tiles) * triton.cdiv(layout.stored_rows, plan.rows)
     grid = (min(work, describe(inputs.device).processors * plan.blocks),)
-    arguments: tuple[Any, ...] = inputs, weights, bias, out, *order
+    sources: tuple[Any, ...] = (inputs,)
     constants = layout, layer, plan, tile, inputs.shape[-1], out.shape[-1], is_up
     kernel = _grouped_kernel
     if plan.pipeline == "hopper":
         from ck_moe import grouped_hopper  # Gluon is experimental: keep it away from other GPUs
 
         kernel = grouped_hopper.grouped_kernel
-        arguments = grouped_hopper.describe_weights(weights, plan), *arguments
-    launch(kernel, grid, inputs.device, *arguments, *constants, num_warps=plan.warps)
+        rows = inputs if is_up else grouped_hopper.describe_rows(inputs, tile // 2, plan.depth)
+        sources = grouped_hopper.describe_rows(weights, plan.rows, plan.depth), rows
+    launch(kernel, grid, inputs.device, *sources, weights, bias, out, *order, *constants, num_warps=plan.warps)
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """The grouped GEMM for 16-bit weights on Hopper, in Gluon. It computes what `grouped._grouped_kernel` does.
 
-One warpgroup fills a ring of shared-memory stages: weights by TMA, token rows by cp.async. Two others each multiply
-half of the token tile. Here tokens are the MMA's rows, so a short tile leaves one warpgroup idle and costs half.
+One warpgroup fills a ring of shared-memory stages: by TMA, or by cp.async where rows are gathered. Two others each
+multiply half of the token tile. Here tokens are the MMA's rows, so a short tile leaves one warpgroup idle and costs half.
 A tile's results wait in registers and are stored bit by bit while the next tile is multiplied.
 """
 
@@ -16,7 +16,6 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ck_moe.epilogues import finish_down, finish_up
-from ck_moe.plans import GemmPlan
 from ck_moe.primitives import below, start_next_kernel, wait_for_inputs
 from ck_moe.tile_walk import load_work, prefetch_first_work, weight_blocks
 
@@ -28,9 +27,9 @@ def _swizzle() -> Any:
     return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
 
 
-def describe_weights(weights: torch.Tensor, plan: GemmPlan) -> TensorDescriptor:
-    """All panels of all experts as one tall matrix; TMA fills what lies past a panel's width with zeros."""
-    return TensorDescriptor.from_tensor(weights.flatten(0, 2), [plan.rows, plan.depth], _swizzle())
+def describe_rows(tensor: torch.Tensor, rows: int, depth: int) -> TensorDescriptor:
+    """`tensor` as one tall matrix, read in blocks of rows x depth; TMA fills what lies past its edges with zeros."""
+    return TensorDescriptor.from_tensor(tensor.flatten(0, -2), [rows, depth], _swizzle())
 
 
 @gluon.constexpr_function
@@ -64,36 +63,29 @@ def _advance(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> tuple[
 
 @gluon.jit
 def _sources(
-    inputs: gl.tensor,
-    slots: gl.tensor,
-    start: gl.tensor,
-    count: gl.tensor,
-    line: gl.tensor,
-    LAYER: gl.constexpr,
-    WIDTH: gl.constexpr,
-    IS_UP: gl.constexpr,
+    x: gl.tensor, slots: gl.tensor, count: gl.tensor, line: gl.tensor, LAYER: gl.constexpr, WIDTH: gl.constexpr
 ) -> gl.tensor:
-    row = gl.load(slots + start + line, line < count, 0) // LAYER.top_k if IS_UP else start + line
-    return inputs + row.to(gl.int64) * WIDTH
+    return x + (gl.load(slots + line, line < count, 0) // LAYER.top_k).to(gl.int64) * WIDTH
 
 
 @gluon.jit
 def _produce(
-    ring: Any,
-    weights: Any,
-    inputs: gl.tensor,
+    ring: gl.tuple,
+    weights: tma.tensor_descriptor,
+    inputs: gl.base_value,
     slots: gl.tensor,
     tiles: gl.tensor,
     tile_count: gl.tensor,
     W: gl.constexpr,
     LAYER: gl.constexpr,
     PLAN: gl.constexpr,
-    WIDTH: gl.constexpr,
     IS_UP: gl.constexpr,
 ) -> None:
     token_stages, weight_stages, filled, freed = ring
     TOKENS: gl.constexpr = token_stages.shape[1]
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    WEIGHT_BYTES: gl.constexpr = PLAN.rows * PLAN.depth * 2
+    HALF_BYTES: gl.constexpr = TOKENS * PLAN.depth * 2
     line = gl.arange(0, TOKENS, gl.SliceLayout(1, LAYOUT))[:, None]
     across = gl.arange(0, PLAN.depth, gl.SliceLayout(0, LAYOUT))[None, :]
     stage, phase = 0, 1
@@ -101,35 +93,45 @@ def _produce(
     for work in range(gl.program_id(0), tile_count * weight_blocks(W.stored_rows, PLAN.rows), gl.num_programs(0)):
         expert, start, count, block = upcoming
         upcoming = load_work(tiles, tile_count, work + gl.num_programs(0), W, PLAN)
-        first = _sources(inputs, slots, start, count, line, LAYER, WIDTH, IS_UP) + across
-        second = _sources(inputs, slots, start, count, line + TOKENS, LAYER, WIDTH, IS_UP) + across
-        for k in range(0, WIDTH, PLAN.depth):
+        both = count > TOKENS
+        if IS_UP:
+            first = _sources(inputs, slots + start, count, line, LAYER, W.depth) + across
+            second = _sources(inputs, slots + start, count, line + TOKENS, LAYER, W.depth) + across
+        for k in range(0, W.depth, PLAN.depth):
             mbarrier.wait(freed.index(stage), phase)
             arrived = filled.index(stage)
-            mbarrier.expect(arrived, PLAN.rows * PLAN.depth * 2)
+            halves = token_stages.index(2 * stage), token_stages.index(2 * stage + 1)
+            if IS_UP:
+                mbarrier.expect(arrived, WEIGHT_BYTES)
+            else:
+                mbarrier.expect(arrived, WEIGHT_BYTES + HALF_BYTES, pred=~both)
+                mbarrier.expect(arrived, WEIGHT_BYTES + 2 * HALF_BYTES, pred=both)
             row = (expert * W.panels + k // W.panel) * W.stored_rows + block * PLAN.rows
             tma.async_copy_global_to_shared(weights, [row, 0 if W.panels > 1 else k], arrived, weight_stages.index(stage))
-            inside = below(k + across, WIDTH, PLAN.depth)
-            async_copy.async_copy_global_to_shared(token_stages.index(2 * stage), first + k, inside & (line < count))
-            if count > TOKENS:
-                live = inside & (line + TOKENS < count)
-                async_copy.async_copy_global_to_shared(token_stages.index(2 * stage + 1), second + k, live)
-            async_copy.mbarrier_arrive(arrived, increment_count=False)
+            if IS_UP:
+                inside = below(k + across, W.depth, PLAN.depth)
+                async_copy.async_copy_global_to_shared(halves[0], first + k, inside & (line < count))
+                if both:
+                    async_copy.async_copy_global_to_shared(halves[1], second + k, inside & (line + TOKENS < count))
+                async_copy.mbarrier_arrive(arrived, increment_count=False)
+            else:
+                tma.async_copy_global_to_shared(inputs, [start, k], arrived, halves[0])
+                tma.async_copy_global_to_shared(inputs, [start + TOKENS, k], arrived, halves[1], pred=both)
             stage, phase = _advance(stage, phase, PLAN.stages)
 
 
 @gluon.jit
-def _release(freed: Any, stage: gl.tensor, wanted: gl.tensor) -> None:
+def _release_previous(freed: gl.shared_memory_descriptor, stage: gl.tensor, wanted: gl.tensor) -> None:
     warpgroup_barrier()  # one thread signals for four warps, which must all be done with the stage
-    mbarrier.arrive(freed.index(stage), pred=wanted)
+    mbarrier.arrive(freed.index(gl.where(stage == 0, freed.shape[0], stage) - 1), pred=wanted)
 
 
 @gluon.jit
 def _consume(
-    ring: Any,
+    ring: gl.tuple,
     bias: gl.tensor,
     out: gl.tensor,
-    order: Any,
+    order: gl.tuple,
     W: gl.constexpr,
     LAYER: gl.constexpr,
     PLAN: gl.constexpr,
@@ -160,19 +162,21 @@ def _consume(
             row = gl.where(live, start + line, -1) if IS_UP else gl.load(slots + start + line, live, -1)
             routing_weight = gl.load(routing_weights + start + line, live, 0.0)
             product = hopper.warpgroup_mma_init(gl.zeros((TOKENS, PLAN.rows), gl.float32, MMA))
-            previous = stage
             for step in range(STEPS):
                 mbarrier.wait(filled.index(stage), phase)
-                hopper.fence_async_shared()  # cp.async writes are not ordered with wgmma's reads
+                if IS_UP and PLAN.lab != 1:
+                    hopper.fence_async_shared()  # cp.async writes are not ordered with wgmma's reads
+                if PLAN.lab != 2:
+                    _store(out, held, held_row, held_first, column, column // STORED_PER_STEP == step, WIDTH)
                 operands = token_stages.index(2 * stage + HALF), weight_stages.index(stage).permute((1, 0))
                 product = hopper.warpgroup_mma(operands[0], operands[1], product, use_acc=step > 0, is_async=True)
                 product = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, (product,)))
-                _release(freed, previous, step > 0)
-                _store(out, held, held_row, held_first, column, column // STORED_PER_STEP == step, WIDTH)
-                previous = stage
+                _release_previous(freed, stage, step > 0)
+                if PLAN.lab == 2:
+                    _store(out, held, held_row, held_first, column, column // STORED_PER_STEP == step, WIDTH)
                 stage, phase = _advance(stage, phase, PLAN.stages)
             gate, up = _unshuffle(hopper.warpgroup_mma_wait(0, (product,)), W, LAYOUT)
-            _release(freed, previous, True)
+            _release_previous(freed, stage, True)
             held_row, held_first = row, block * OUTPUTS
             if IS_UP:
                 result = finish_up(gate, up, routing_weight, bias, expert, held_first + column, W, LAYER)
@@ -182,8 +186,8 @@ def _consume(
         else:
             for _ in range(STEPS):
                 mbarrier.wait(filled.index(stage), phase)
-                _release(freed, stage, True)
                 stage, phase = _advance(stage, phase, PLAN.stages)
+                _release_previous(freed, stage, True)
     _store(out, held, held_row, held_first, column, True, WIDTH)
 
 
@@ -203,8 +207,8 @@ def _store(
 
 @gluon.jit
 def grouped_kernel(
-    weight_tiles: Any,
-    inputs: gl.tensor,
+    weight_tiles: tma.tensor_descriptor,
+    inputs: gl.base_value,
     weights: gl.tensor,
     bias: gl.tensor,
     out: gl.tensor,
@@ -220,13 +224,13 @@ def grouped_kernel(
     OUT_WIDTH: gl.constexpr,
     IS_UP: gl.constexpr,
 ) -> None:
-    DTYPE: gl.constexpr = inputs.dtype.element_ty
+    DTYPE: gl.constexpr = out.dtype.element_ty
     token_stages = gl.allocate_shared_memory(DTYPE, [2 * PLAN.stages, TILE // 2, PLAN.depth], weight_tiles.layout)
     weight_stages = gl.allocate_shared_memory(DTYPE, [PLAN.stages, PLAN.rows, PLAN.depth], weight_tiles.layout)
     filled = gl.allocate_shared_memory(gl.int64, [PLAN.stages, 1], mbarrier.MBarrierLayout())
     freed = gl.allocate_shared_memory(gl.int64, [PLAN.stages, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(gl.constexpr(PLAN.stages)):
-        mbarrier.init(filled.index(stage), 1 + 128)  # TMA, and each thread that gathers
+    for stage in gl.static_range(PLAN.stages):
+        mbarrier.init(filled.index(stage), 1 + 128 * IS_UP)  # TMA, and each thread that gathers
         mbarrier.init(freed.index(stage), 2)
     hopper.fence_async_shared()
     prefetch_first_work(weights, W, LAYER, PLAN)
@@ -239,7 +243,7 @@ def grouped_kernel(
         [
             (_consume, (ring, bias, out, order, W, LAYER, PLAN, OUT_WIDTH, IS_UP, gl.constexpr(0))),
             (_consume, (ring, bias, out, order, W, LAYER, PLAN, OUT_WIDTH, IS_UP, gl.constexpr(1))),
-            (_produce, (ring, weight_tiles, inputs, slots, tiles, tile_count, W, LAYER, PLAN, IN_WIDTH, IS_UP)),
+            (_produce, (ring, weight_tiles, inputs, slots, tiles, tile_count, W, LAYER, PLAN, IS_UP)),
         ],
         [4, 4],
         [224, 56],

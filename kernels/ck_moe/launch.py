@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from ck_moe.constants import CompileTime, as_constants
+
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 
@@ -66,6 +68,8 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
     """On Hopper a kernel may start while the one before it runs, so each must call `wait_for_inputs`."""
     if describe(device).is_hopper:
         options["launch_pdl"] = True
+    if not INTERPRETED:
+        args = tuple(as_constants(arg) if isinstance(arg, CompileTime) else arg for arg in args)
     if _recordings:
         _recordings[-1][1].append(Launch(kernel, grid, args, options))
         return

@@ -15,6 +15,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ck_moe.constants import CompileTime
 from ck_moe.primitives import below, prefetch
 
 ROW_GROUP = 32
@@ -39,8 +40,9 @@ def _load_tile(
     """The MMA operand [rows, BLOCK_K] from depth k on, zero past the edges. `half` is 1 for up rows."""
     across = tl.arange(0, BLOCK_K)
     offsets = stored_row(rows, half, W)[:, None] * W.panel + _depth_offset(across, W)[None, :]
+    tile = tl.multiple_of(matrix + _depth_offset(k, W) + offsets, (1, 16))  # or the load is not vectorised
     inside = below(rows, W.padded_rows, rows.shape[0])[:, None] & below(k + across, W.padded_depth, BLOCK_K)[None, :]
-    return tl.load(matrix + _depth_offset(k, W) + offsets, inside, 0.0, eviction_policy="evict_first")
+    return tl.load(tile, inside, 0.0, eviction_policy="evict_first")
 
 
 @triton.jit
@@ -72,13 +74,12 @@ def round_up(size: int, step: int) -> int:
 
 
 @dataclass(frozen=True)
-class MatrixLayout:
+class MatrixLayout(CompileTime):
     """Weights stored in their own dtype. `rows` counts outputs, so a gated matrix has twice as many."""
 
     rows: int
     depth: int
     gated: bool = False
-    # Fields, not properties: Triton keys its cache on this object's repr.
     halves: int = field(init=False)
     padded_rows: int = field(init=False)
     stored_rows: int = field(init=False)

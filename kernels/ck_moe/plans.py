@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ck_moe.constants import CompileTime
 from ck_moe.launch import Device
 
 
@@ -22,7 +23,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class OneKernelPlan:
+class OneKernelPlan(CompileTime):
     tokens: int = 16  # the token tile, and so the most tokens that the plan takes
     slice: int = 32  # intermediate columns for each block
     up_depth: int = 64  # hidden columns in each step of the first GEMM
@@ -34,7 +35,7 @@ class OneKernelPlan:
 
 
 @dataclass(frozen=True)
-class GemmPlan:
+class GemmPlan(CompileTime):
     rows: int = 64  # weight rows for each block, gate and up together
     depth: int = 64
     stages: int = 3
@@ -42,6 +43,7 @@ class GemmPlan:
     blocks: int = 2  # persistent blocks for each multiprocessor
     band: int = 1  # token tiles that are walked together
     prefetch: int = 0  # weights that a block requests into L2 before its inputs are ready
+    lab: int = 0
     pipeline: str = "portable"  # or "hopper": warp-specialised, with depth 64, 4 warps and a tile of 128 or 256
 
 

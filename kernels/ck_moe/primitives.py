@@ -61,6 +61,23 @@ def dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def sigmoid(z: tl.tensor) -> tl.tensor:
+    if not INTERPRETED and cuda_capability_geq(8):
+        # What Triton emits, less its handling of subnormals, which triples the cost of a GEMM's epilogue.
+        y = tl.inline_asm_elementwise(
+            "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;",
+            "=f,f",
+            [z * -1.4426950408889634],
+            tl.float32,
+            True,
+            1,
+        )
+    else:
+        y = 1.0 / (1.0 + tl.exp(-z))
+    return y
+
+
+@triton.jit
 def below(index: tl.tensor, LIMIT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     """A mask for blocks that walk up to LIMIT; it compiles to nothing when they fit exactly."""
     return (index < LIMIT) | (tl.constexpr(LIMIT) % BLOCK == 0)

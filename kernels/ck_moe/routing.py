@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 import triton
 
+from ck_moe.constants import CompileTime
 from ck_moe.launch import INTERPRETED, dense, launch
 from ck_moe.routing_kernel import route_kernel
 
@@ -16,7 +17,7 @@ SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")
 
 
 @dataclass(frozen=True)
-class RoutingRule:
+class RoutingRule(CompileTime):
     """The compile-time part of a Routing. The `_block` sizes are powers of two."""
 
     experts: int

@@ -3,8 +3,7 @@
 import triton
 import triton.language as tl
 
-from ck_moe.activation import times_sigmoid
-from ck_moe.primitives import below, start_next_kernel, wait_for_inputs, widen
+from ck_moe.primitives import below, sigmoid, start_next_kernel, wait_for_inputs, widen
 
 # Candidates are ranked by int32 keys. Even NaN ranks above TAKEN, so the ids of a row are always distinct.
 TAKEN = tl.constexpr(-(2**31))
@@ -27,7 +26,7 @@ def _score(logit: tl.tensor, peak: tl.tensor, total: tl.tensor, RULE: tl.constex
     if RULE.scoring == "softmax":
         score = tl.exp(logit - peak) / total
     elif RULE.scoring == "sigmoid":
-        score = times_sigmoid(1.0, logit)
+        score = sigmoid(logit)
     else:
         # log(1 + small) loses `small` to rounding; the series keeps it.
         small = tl.exp(-tl.abs(logit))
@@ -101,7 +100,7 @@ def route_rows(
 
     place = tl.arange(0, RULE.top_k_block)[None, :]
     ids = tl.zeros((rows.shape[0], RULE.top_k_block), tl.int32)
-    for rank in tl.static_range(tl.constexpr(RULE.top_k)):
+    for rank in tl.static_range(RULE.top_k):
         if ID_IN_KEY:
             top = tl.max(keys, 1, keep_dims=True)
             best, keys = 1023 - (top & 1023), tl.where(keys == top, TAKEN, keys)
