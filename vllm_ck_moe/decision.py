@@ -1,0 +1,93 @@
+"""Whether the plugin takes a layer: a pure function of plain facts, so it needs no GPU and no vLLM."""
+
+from dataclasses import dataclass, field
+
+import ck_moe
+from vllm_ck_moe.activations import ActivationSpec
+from vllm_ck_moe.settings import Mode
+
+MEASURED_ARCH = "sm90"
+# These models hand the experts' weights, or their unsummed outputs, to kernels of their own.
+_OWN_KERNELS = ("Ergo", "Flint", "MuseSpark", "NemotronShortcut", "Zaya")
+
+
+@dataclass(frozen=True)
+class LayerFacts:
+    """A layer and its deployment. The defaults describe plain `vllm serve` on an H100."""
+
+    experts: int  # on all ranks together
+    top_k: int
+    activation: ActivationSpec = field(default_factory=ActivationSpec)
+    dtype: str = "bfloat16"
+    weight_dtype: str | None = None  # where it may differ from that of the activations
+    quantization: str | None = None
+    architecture: str = ""
+    fused_shared_experts: int = 0
+    arch: str = MEASURED_ARCH
+    moe_backend: str = "auto"
+    all2all_backend: str | None = None  # None when tokens do not move between ranks
+    load_format: str = "auto"
+    lora: bool = False
+    batch_invariant: bool = False
+    monokernel: bool = False
+    offloaded: bool = False
+    elastic: bool = False
+
+
+def refusal(facts: LayerFacts, mode: Mode) -> str | None:
+    """Why the layer is left to vLLM, or None if the plugin takes it."""
+    if mode == "off":
+        return "VLLM_CK_MOE=off"
+    reason = _layer_refusal(facts) or _deployment_refusal(facts)
+    return reason or (_speed_refusal(facts) if mode == "auto" else None)
+
+
+def _layer_refusal(facts: LayerFacts) -> str | None:
+    if facts.quantization:
+        return f"quantized experts ({facts.quantization}) are not supported"
+    if facts.dtype not in ("bfloat16", "float16", "float32"):
+        return f"{facts.dtype} is not supported"
+    if facts.weight_dtype not in (None, facts.dtype):
+        return f"the weights are {facts.weight_dtype}, but the activations are {facts.dtype}"
+    if facts.experts > ck_moe.MAX_EXPERTS:
+        return f"{facts.experts} experts are over the limit of {ck_moe.MAX_EXPERTS}"
+    if facts.top_k > ck_moe.MAX_TOP_K:
+        return f"top-{facts.top_k} is over the limit of {ck_moe.MAX_TOP_K}"
+    if facts.architecture.startswith(_OWN_KERNELS):
+        return f"{facts.architecture} reads the experts' weights with kernels of its own"
+    if facts.fused_shared_experts:
+        return "shared experts fused into the routed ones are not supported"
+    try:
+        facts.activation.resolve()
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+def _deployment_refusal(facts: LayerFacts) -> str | None:
+    if facts.moe_backend != "auto":
+        return f"--moe-backend {facts.moe_backend} was asked for"
+    if facts.monokernel:
+        return "--monokernel was asked for"
+    if facts.lora:
+        return "LoRA on the experts is not supported"
+    if facts.batch_invariant:
+        return "VLLM_BATCH_INVARIANT is set, and the order of our sums depends on the batch size"
+    if facts.all2all_backend not in (None, "allgather_reducescatter"):
+        return f"--all2all-backend {facts.all2all_backend} is not supported; allgather_reducescatter is"
+    if facts.elastic:
+        return "elastic expert parallelism is not supported"
+    if facts.offloaded:
+        return "weight offloading is not supported"
+    if facts.load_format == "tensorizer":
+        return "--load-format tensorizer skips the step that shuffles the weights"
+    return None
+
+
+def _speed_refusal(facts: LayerFacts) -> str | None:
+    """What the kernels can compute, but were never measured to win at."""
+    if facts.arch != MEASURED_ARCH:
+        return f"the kernels are tuned for Hopper GPUs, not {facts.arch} (VLLM_CK_MOE=require runs them anyway)"
+    if facts.dtype == "float32":
+        return "the kernels are not tuned for float32 (VLLM_CK_MOE=require runs them anyway)"
+    return None

@@ -1,0 +1,111 @@
+"""The two layer classes that stand in for vLLM's. For a layer that is handed back, both defer to vLLM's code."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExpertsOrder
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+
+import ck_moe
+from vllm_ck_moe import routers
+from vllm_ck_moe.decision import refusal
+from vllm_ck_moe.facts import layer_facts
+from vllm_ck_moe.method import CKMethod
+from vllm_ck_moe.settings import current_mode
+
+
+def required_error(layer_name: str, reason: str) -> RuntimeError:
+    return RuntimeError(f"VLLM_CK_MOE=require, but {layer_name} cannot run on ck-moe's kernels: {reason}")
+
+
+class CKRoutedExperts(RoutedExperts):
+    """Decides, as the layer is built, who computes it."""
+
+    refusal: str | None
+
+    def _get_quant_method(
+        self, prefix: str, quant_config: QuantizationConfig | None, moe_config: FusedMoEConfig
+    ) -> FusedMoEMethodBase:
+        # A quantized checkpoint may leave some layers in 16 bits, and only its method tells which.
+        stock = quantization = None
+        if quant_config is not None:
+            stock = super()._get_quant_method(prefix, quant_config, moe_config)
+            if type(stock) is not UnquantizedFusedMoEMethod:
+                quantization = quant_config.get_name()
+        mode = current_mode()
+        self.refusal = refusal(layer_facts(self, quantization), mode)
+        if self.refusal is None:
+            return CKMethod(self)
+        if mode == "require":
+            raise required_error(prefix, self.refusal)
+        return super()._get_quant_method(prefix, quant_config, moe_config) if stock is None else stock
+
+    def weight_loader(
+        self,
+        param: torch.nn.Parameter,
+        loaded_weight: torch.Tensor,
+        weight_name: str,
+        shard_id: str,
+        expert_id: int,
+        return_success: bool = False,
+    ) -> bool | None:
+        """Trainers push plain weights into a running model, with no processing afterwards."""
+        arguments = loaded_weight, weight_name, shard_id, expert_id, return_success
+        method = self.quant_method
+        if isinstance(method, CKMethod) and method.weights.is_shuffled:
+            local = self._map_global_expert_id_to_local_expert_id(expert_id)
+            if local >= 0:
+                with method.weights.as_plain(param, None if loaded_weight.ndim == 3 else local) as plain:
+                    return super().weight_loader(plain, *arguments)
+        return super().weight_loader(param, *arguments)
+
+    weight_loader.supports_moe_loading = True  # type: ignore[attr-defined]
+
+
+class CKRunner(MoERunner):
+    """Sends the logits straight to the kernels when nothing has to see the ids on the way."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if isinstance(self._quant_method, CKMethod):
+            routers.take_over_top_k(self.router, self.moe_config.num_logical_experts)
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        # LoRA accepts only instances of the registered runner, which would shut out models with their own.
+        return True if cls is CKRunner and MoERunner in other.__mro__ else NotImplemented
+
+    def fused_routing(self) -> ck_moe.Routing | None:
+        """The routing, if it can run in the same call as the experts."""
+        method = self._quant_method
+        if not (isinstance(method, CKMethod) and method.tokens_stay_local):
+            return None
+        routing = routers.routing_of(self.router, self.moe_config.num_experts)
+        return None if routing is None or routers.ids_are_needed(self.router) else routing
+
+    def _apply_quant_method(
+        self,
+        hidden_states: torch.Tensor,
+        router_logits: torch.Tensor,
+        shared_experts_input: torch.Tensor | None,
+        input_ids: torch.Tensor | None = None,
+        shared_experts_overlapping: bool = False,
+        hidden_states_scale: torch.Tensor | None = None,
+    ) -> tuple[torch.Tensor | None, torch.Tensor]:
+        routing = self.fused_routing()
+        if routing is None or router_logits.shape[-1] != self.moe_config.num_experts:
+            rest = input_ids, shared_experts_overlapping, hidden_states_scale
+            return super()._apply_quant_method(hidden_states, router_logits, shared_experts_input, *rest)
+
+        self._maybe_apply_shared_experts(shared_experts_input, SharedExpertsOrder.NO_OVERLAP)
+        routed = self._quant_method.route_and_apply(self.routed_experts, hidden_states, router_logits, routing)
+        if self._shared_experts is None:
+            return None, routed
+        if shared_experts_overlapping:
+            self._shared_experts.wait()
+        return self._shared_experts.output, routed

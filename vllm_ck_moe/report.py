@@ -1,0 +1,74 @@
+"""What runs where, read from built layers, so that those which never met the plugin show up too."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+
+import ck_moe
+from vllm_ck_moe.layers import CKRunner
+from vllm_ck_moe.method import CKMethod
+from vllm_ck_moe.routers import routing_of
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    experts: bool  # our expert kernels run
+    routing: bool  # our routing runs
+    fused: bool  # both run in one call
+    detail: str  # the shape and the source of its tiles, or why the layer is left to vLLM
+
+    def __str__(self) -> str:
+        if not self.experts:
+            return f"left to vLLM: {self.detail}"
+        if not self.routing:
+            return f"ck-moe experts after vLLM's routing; {self.detail}"
+        return f"ck-moe routing and experts{', fused' if self.fused else ''}; {self.detail}"
+
+
+def describe_layer(runner: torch.nn.Module) -> LayerReport:
+    """`runner` is what FusedMoEFactory returns, with its weights processed after loading."""
+    layer = getattr(runner, "routed_experts", runner)
+    method = getattr(layer, "quant_method", None)
+    if not isinstance(method, CKMethod):
+        reason = getattr(layer, "refusal", None) or f"the model computes its experts in {type(layer).__name__}"
+        return LayerReport(experts=False, routing=False, fused=False, detail=reason)
+    problem = method.problem()
+    detail = (
+        f"{problem.experts} of {problem.global_experts} experts, top-{problem.top_k}, "
+        f"{problem.hidden} x {problem.intermediate}, {str(problem.dtype).removeprefix('torch.')}; "
+        f"tiles: {ck_moe.plan_source(problem)}"
+    )
+    routing = type(runner) is CKRunner and routing_of(runner.router, method.moe.num_logical_experts) is not None
+    return LayerReport(True, routing, routing and runner.fused_routing() is not None, detail)
+
+
+def describe_model(model: torch.nn.Module) -> dict[str, LayerReport]:
+    """Each MoE layer by name."""
+    reports: dict[str, LayerReport] = {}
+    inside: set[torch.nn.Module] = set()
+    for name, module in model.named_modules():
+        if module not in inside and _is_moe_layer(module):
+            reports[name] = describe_layer(module)
+            inside.update(module.modules())
+    return reports
+
+
+def _is_moe_layer(module: torch.nn.Module) -> bool:
+    # Models with MoE code of their own keep vLLM's name for a stack of experts.
+    return (
+        isinstance(module, MoERunner | RoutedExperts) or getattr(module._parameters.get("w13_weight"), "ndim", 0) == 3
+    )
+
+
+def summary(reports: dict[str, LayerReport]) -> str:
+    """A heading, then one line for each group of layers that run alike."""
+    groups = defaultdict(list)
+    for name, report in reports.items():
+        groups[report].append(name)
+    lines = [f"ck-moe runs {sum(report.experts for report in reports.values())} of {len(reports)} MoE layers"]
+    for report, (first, *others) in groups.items():
+        lines.append(f"  {first}{f' and {len(others)} more' if others else ''}: {report}")
+    return "\n".join(lines)
