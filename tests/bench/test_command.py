@@ -1,0 +1,128 @@
+"""`ck-moe bench` as a user meets it."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from vllm_ck_moe.bench import command
+from vllm_ck_moe.bench.results import Cell, Report, ShapeResult, Side
+from vllm_ck_moe.bench.shapes import GRID_SHAPES, GRID_TOKENS
+from vllm_ck_moe.cli import app
+
+TINY = {"hidden_size": 256, "intermediate_size": 256, "num_local_experts": 8, "num_experts_per_tok": 2}
+
+
+def bench(*arguments):
+    return CliRunner().invoke(app, ["bench", *map(str, arguments)])
+
+
+def model_folder(folder, **changes):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(TINY | changes))
+    return folder
+
+
+@pytest.fixture
+def jobs_run(monkeypatch):
+    """In place of the GPU: we are half as fast as stock at 1 token, wrong at 13, and 8 times as fast elsewhere."""
+    seen = []
+
+    def cell(job, routing, tokens):
+        if tokens == 13:
+            return Cell(job.name, routing, tokens, failure="wrong result")
+        return Cell(job.name, routing, tokens, ours_us=16.0 if tokens == 1 else 1.0, stock_us=8.0, floor_us=0.5)
+
+    def run(jobs, most_at_once, timeout):
+        seen.extend(jobs)
+        sides = {"ours": Side("rule of thumb", 2**20, 2**21), "stock": Side("TritonExperts", 2**20, 2**22)}
+        return Report(
+            {"gpu": "none"}, [ShapeResult(job, sides, [cell(job, *key) for key in job.cells]) for job in jobs]
+        )
+
+    monkeypatch.setattr(command, "check", lambda jobs: None)
+    monkeypatch.setattr(command, "run", run)
+    return seen
+
+
+def test_help_imports_neither_torch_nor_vllm():
+    script = "from vllm_ck_moe.cli import app; app(['bench', '--help'])"
+    result = subprocess.run([sys.executable, "-X", "importtime", "-c", script], capture_output=True, text=True)
+    assert "--tp" in result.stdout
+    assert not {"torch", "vllm"} & {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+
+
+def test_the_default_is_the_grid(jobs_run):
+    assert bench().exit_code == 0
+    expected = [(name, "bfloat16", GRID_TOKENS, ("uniform",)) for name in GRID_SHAPES]
+    assert [(job.name, job.dtype, job.tokens, job.routings) for job in jobs_run] == expected
+
+
+def test_json_holds_cells_memory_and_summary(jobs_run, tmp_path):
+    saved = tmp_path / "out.json"
+    result = bench("qwen3-30b", "--tp", 2, "--tokens", "4, 1", "--routing", "both", "--json", "--output", saved)
+    report = json.loads(result.stdout)
+    assert report == json.loads(saved.read_text())
+    assert [cell["speedup"] for cell in report["cells"]] == [0.5, 8, 0.5, 8]
+    assert report["shapes"]["qwen3-30b-tp2"]["intermediate"] == 384
+    assert report["shapes"]["qwen3-30b-tp2"]["stock"]["workspace_bytes"] == 2**22
+    for routing in ("uniform", "skewed"):
+        summary = report["summary"][routing]
+        assert summary["geometric_mean"] == pytest.approx(2)
+        assert (summary["cells"], summary["worst"], summary["worst_tokens"]) == (2, 0.5, 1)
+
+
+def test_a_failed_cell_keeps_the_others_and_fails_the_command(jobs_run):
+    result = bench("granite-1b", "--tokens", "1,4,13")
+    assert result.exit_code == 1
+    assert result.stderr == "ck-moe: granite-1b: wrong result\n"
+    assert "8.00x" in result.stdout
+    assert "geometric mean 2.000x stock over 2 cells (1 more failed)" in result.stdout
+
+
+def test_a_folder_name_is_not_read_as_markup(jobs_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model_folder(tmp_path / "[red]moe")
+    assert bench("[red]moe", "--tokens", 1).stdout.count("[red]moe") == 4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["qwen3-31b"], "qwen3-31b: no such folder"),
+        (["."], "cannot read config.json"),
+        (["qwen3-30b", "--tp", 7], "768 does not divide among 7 ranks"),
+        (["--tokens", "4,096"], "--tokens"),
+        (["--tokens", "-1"], "--tokens"),
+        (["--tokens", ""], "--tokens"),
+        (["mish"], "mish: unknown activation"),
+        (["many"], "many: routing takes 1 to 1024 experts"),
+        ([], "needs a GPU"),
+    ],
+)
+def test_a_mistake_gets_one_line(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    model_folder(tmp_path / "mish", hidden_act="mish")
+    model_folder(tmp_path / "many", num_local_experts=2000)
+    result = bench(*arguments)
+    assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    assert message in result.stderr
+
+
+def test_an_unwritable_output_stops_before_the_run(jobs_run, tmp_path):
+    result = bench("--output", tmp_path / "missing" / "out.json")
+    assert (result.exit_code, jobs_run) == (1, [])
+    assert "out.json" in result.stderr
+
+
+@pytest.mark.gpu
+def test_a_real_run(tmp_path):
+    pytest.importorskip("vllm")
+    result = bench(model_folder(tmp_path), "--tokens", "1,300", "--stock-backend", "triton", "--json")
+    assert result.exit_code == 0, result.stderr
+    cells = json.loads(result.stdout)["cells"]
+    assert [cell["tokens"] for cell in cells] == [1, 300]
+    assert all(0 < cell["ours_error"] < 5e-3 and cell["speedup"] for cell in cells)

@@ -1,0 +1,164 @@
+"""What a run found, as a table for people and as JSON."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ck_moe.reference import PROMISED_ERROR, RelativeError
+from vllm_ck_moe.bench.shapes import Job
+
+# Stock makes no promise and rounds more often. Its bound only proves that it computes the same layer.
+STOCK_ERROR = RelativeError(overall=2e-2, worst_row=4e-2)
+
+
+def one_line(error: BaseException) -> str:
+    """The root cause, since Triton wraps it in an error for each enclosing function."""
+    while error.__cause__:
+        error = error.__cause__
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
+
+
+@dataclass
+class Cell:
+    """One shape, routing and token count: timed, or failed with the reason. Errors are relative L2."""
+
+    shape: str
+    routing: str
+    tokens: int
+    ours_us: float | None = None
+    stock_us: float | None = None
+    floor_us: float | None = None
+    ours_error: float | None = None
+    stock_error: float | None = None
+    failure: str | None = None
+
+    @property
+    def speedup(self) -> float | None:
+        return self.stock_us / self.ours_us if self.stock_us and self.ours_us else None
+
+    def judge(self, ours: RelativeError, stock: RelativeError) -> None:
+        """Record both errors, and fail the cell if either is past its bound."""
+        self.ours_error, self.stock_error = (e.overall if math.isfinite(e.overall) else None for e in (ours, stock))
+        wrong = [
+            f"{name} has relative error {error.overall:.2g}, and {error.worst_row:.2g} on its worst row"
+            for name, error, bound in (("ours", ours, PROMISED_ERROR), ("stock", stock, STOCK_ERROR))
+            if not error.within(bound)
+        ]
+        if wrong:
+            self.failure = f"wrong result at {self.tokens} tokens, {self.routing}: {'; '.join(wrong)}"
+
+
+@dataclass(frozen=True)
+class Side:
+    """One layer of ours or of stock's. The workspace is that of the largest token count."""
+
+    kernels: str
+    weight_bytes: int
+    workspace_bytes: int
+
+
+@dataclass
+class ShapeResult:
+    job: Job
+    sides: dict[str, Side] = field(default_factory=dict)  # "ours" and "stock"
+    cells: list[Cell] = field(default_factory=list)
+    log: Path | None = None  # kept when a cell fails
+
+    def fail_the_rest(self, reason: str) -> None:
+        done = {(cell.routing, cell.tokens) for cell in self.cells}
+        self.cells += [Cell(self.job.name, *key, failure=reason) for key in self.job.cells if key not in done]
+        self.cells.sort(key=lambda cell: self.job.cells.index((cell.routing, cell.tokens)))
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Speed-ups over stock, for the timed cells of one routing."""
+
+    cells: int
+    failed: int
+    geometric_mean: float
+    worst: float
+    worst_shape: str
+    worst_tokens: int
+
+
+def summarize(cells: list[Cell]) -> dict[str, Summary]:
+    summaries = {}
+    for routing in dict.fromkeys(cell.routing for cell in cells if cell.speedup):
+        chosen = [cell for cell in cells if cell.routing == routing]
+        timed = [(cell.speedup, cell.shape, cell.tokens) for cell in chosen if cell.speedup]
+        mean = geometric_mean(speedup for speedup, _, _ in timed)
+        summaries[routing] = Summary(len(timed), len(chosen) - len(timed), mean, *min(timed))
+    return summaries
+
+
+@dataclass(frozen=True)
+class Report:
+    environment: dict[str, str]
+    shapes: list[ShapeResult]
+
+    @property
+    def cells(self) -> list[Cell]:
+        return [cell for shape in self.shapes for cell in shape.cells]
+
+    @property
+    def failures(self) -> list[str]:
+        return [
+            f"{shape.job.name}: {failure}" + (f" (log: {shape.log})" if shape.log else "")
+            for shape in self.shapes
+            for failure in dict.fromkeys(cell.failure for cell in shape.cells if cell.failure)
+        ]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "environment": self.environment,
+            "shapes": {
+                shape.job.name: asdict(shape.job.shape) | {name: asdict(side) for name, side in shape.sides.items()}
+                for shape in self.shapes
+            },
+            "cells": [asdict(cell) | {"speedup": cell.speedup} for cell in self.cells],
+            "summary": {routing: asdict(summary) for routing, summary in summarize(self.cells).items()},
+        }
+
+    def show(self, console: Console) -> None:
+        console.print(Text(", ".join(f"{key} {value}" for key, value in self.environment.items())), soft_wrap=True)
+        times = _table(["shape", "routing"], ["tokens", "ours us", "stock us", "floor us", "speed-up"])
+        for shape in self.shapes:
+            for cell in shape.cells:
+                figures = ["-" if us is None else f"{us:,.1f}" for us in (cell.ours_us, cell.stock_us, cell.floor_us)]
+                speedup = f"{cell.speedup:.2f}x" if cell.speedup else "failed"
+                style = None if (cell.speedup or 0) >= 1 else "red"
+                times.add_row(Text(cell.shape), cell.routing, f"{cell.tokens:,}", *figures, speedup, style=style)
+            times.add_section()
+        memory = _table(["shape", "side", "kernels"], ["weights MiB", "workspace MiB"])
+        for shape in self.shapes:
+            for name, side in shape.sides.items():
+                sizes = (f"{size / 2**20:,.1f}" for size in (side.weight_bytes, side.workspace_bytes))
+                memory.add_row(Text(shape.job.name), name, Text(side.kernels), *sizes)
+        console.print(times, memory)
+        for routing, summary in summarize(self.cells).items():
+            failed = f" ({summary.failed} more failed)" if summary.failed else ""
+            line = (
+                f"{routing}: geometric mean {summary.geometric_mean:.3f}x stock over {summary.cells} cells{failed}; "
+                f"worst {summary.worst:.3f}x, {summary.worst_shape} at {summary.worst_tokens:,} tokens"
+            )
+            console.print(Text(line), soft_wrap=True)
+
+
+def _table(words: list[str], figures: list[str]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in words:
+        table.add_column(heading, overflow="fold")
+    for heading in figures:
+        table.add_column(heading, justify="right", no_wrap=True)
+    return table

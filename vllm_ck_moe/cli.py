@@ -1,0 +1,101 @@
+"""The `ck-moe` command line. torch and vLLM are imported only once a command runs, so that --help is quick."""
+
+import json
+import os
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+from rich.console import Console
+
+from vllm_ck_moe.bench.shapes import GRID_SHAPES, GRID_TOKENS, NAMED_SHAPES, SKEWS, Job, find_shape
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+
+class DType(StrEnum):
+    bf16 = "bf16"
+    fp16 = "fp16"
+
+
+class RoutingChoice(StrEnum):
+    uniform = "uniform"
+    skewed = "skewed"
+    both = "both"
+
+
+@app.callback()
+def main() -> None:
+    """Tools for the vllm-ck-moe plugin."""
+
+
+@app.command()
+def bench(
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[MODEL]...",
+            help=f"Folders, Hugging Face names or named shapes: {', '.join(NAMED_SHAPES)}. Default: the first four.",
+            show_default=False,
+        ),
+    ] = None,
+    tp: Annotated[int, typer.Option(min=1, help="Time one rank's share of this many tensor-parallel ranks.")] = 1,
+    tokens: Annotated[str, typer.Option(help="Token counts, separated by commas.")] = ",".join(map(str, GRID_TOKENS)),
+    dtype: Annotated[DType, typer.Option(help="Of the weights and the activations.")] = DType.bf16,
+    routing: Annotated[RoutingChoice, typer.Option(help="How evenly tokens pick experts.")] = RoutingChoice.uniform,
+    stock_backend: Annotated[str, typer.Option(help="vLLM's --moe-backend, for the stock side.")] = "auto",
+    jobs: Annotated[int, typer.Option(min=1, help="The most shapes to prepare at once.")] = os.cpu_count() or 1,
+    timeout: Annotated[int, typer.Option(min=1, help="Seconds that a shape may take to prepare, or to time.")] = 900,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")] = False,
+    output: Annotated[Path | None, typer.Option(help="Also write the JSON to this file.")] = None,
+) -> None:
+    """Time our MoE layer beside stock vLLM's and the hardware's floor, after checking both results."""
+    try:
+        counts = _token_counts(tokens)
+        routings = tuple(SKEWS) if routing is RoutingChoice.both else (routing.value,)
+        torch_dtype = "bfloat16" if dtype is DType.bf16 else "float16"
+        work = [
+            Job(
+                name if tp == 1 else f"{name}-tp{tp}",
+                find_shape(name, tp),
+                torch_dtype,
+                counts,
+                routings,
+                stock_backend,
+            )
+            for name in dict.fromkeys(models or GRID_SHAPES)
+        ]
+
+        from vllm_ck_moe.bench import command
+
+        command.check(work)
+        if output:
+            output.open("a").close()  # Fail now, not after the run.
+    except (ValueError, OSError) as error:
+        _fail(str(error))
+
+    report = command.run(work, jobs, timeout)
+    text = json.dumps(report.as_json(), indent=1)
+    if output:
+        output.write_text(text + "\n")
+    if as_json:
+        typer.echo(text)
+    else:
+        report.show(Console())
+    if report.failures:
+        _fail(*report.failures)
+
+
+def _token_counts(text: str) -> tuple[int, ...]:
+    words = [word.strip() for word in text.split(",")]
+    # A leading zero is a thousands separator misread, as in "4,096".
+    if not all(word.isdecimal() and not word.startswith("0") for word in words):
+        raise ValueError(f"--tokens takes positive whole numbers separated by commas, such as 1,16,4096, not {text!r}")
+    return tuple(sorted(set(map(int, words))))
+
+
+def _fail(*reasons: str) -> NoReturn:
+    for reason in reasons:
+        typer.echo(f"ck-moe: {reason}", err=True)
+    raise typer.Exit(1)
