@@ -6,14 +6,18 @@ import triton.language as tl
 
 from ck_moe.epilogues import LayerRule
 from ck_moe.launch import INTERPRETED, launch
+from ck_moe.layout import swap_digits
 from ck_moe.primitives import below, narrow, start_next_kernel, wait_for_inputs, widen
 from ck_moe.routing_kernel import local_expert
 
 
 def combine(
-    parts: torch.Tensor, ids: torch.Tensor, expert_map: torch.Tensor | None, out: torch.Tensor, layer: LayerRule
+    parts: torch.Tensor, ids: torch.Tensor, expert_map: torch.Tensor | None, out: torch.Tensor, layer: LayerRule, shuffled: bool
 ) -> None:
-    """out [T, H] = the sum of parts [T, top_k, slices, H] over the slots that have a local expert."""
+    """out [T, H] = the sum of parts [T, top_k, slices, H] over the slots that have a local expert.
+
+    `shuffled` parts are in the stored row order of the down matrix.
+    """
     tokens, top_k, slices, hidden = parts.shape
     widest = triton.next_power_of_2(hidden)
     if slices == 1:
@@ -23,7 +27,7 @@ def combine(
         width = min(widest, max(16, 4096 // depth))
     if INTERPRETED:
         width = widest
-    arguments = parts, ids, expert_map, out, layer, slices, hidden, depth, width
+    arguments = parts, ids, expert_map, out, layer, slices, hidden, depth, width, shuffled
     launch(_combine_kernel, (tokens * triton.cdiv(hidden, width),), out.device, *arguments)
 
 
@@ -38,6 +42,7 @@ def _combine_kernel(
     HIDDEN: tl.constexpr,
     DEPTH: tl.constexpr,
     WIDTH: tl.constexpr,
+    SHUFFLED: tl.constexpr,
 ) -> None:
     PARTS: tl.constexpr = LAYER.top_k * SLICES
     BLOCKS: tl.constexpr = (HIDDEN + WIDTH - 1) // WIDTH
@@ -56,4 +61,6 @@ def _combine_kernel(
         wanted = real if expert_map is None else written
         values = tl.load(parts + (token * PARTS + part) * HIDDEN + column[None, :], wanted & inside[None, :], 0.0)
         total += tl.where(written, widen(values), 0.0)
+    if SHUFFLED:
+        column = swap_digits(column)
     tl.store(out + token * HIDDEN + column, narrow(tl.sum(total, 0), out.dtype.element_ty), inside)

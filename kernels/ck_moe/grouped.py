@@ -6,7 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
+from ck_moe import grouped_hopper
 from ck_moe.epilogues import LayerRule, finish_down, finish_up
+from ck_moe.hopper import describe_rows
 from ck_moe.launch import describe, launch
 from ck_moe.layout import MatrixLayout, expert_matrix
 from ck_moe.plans import GemmPlan
@@ -30,16 +32,14 @@ def run_grouped(
 ) -> None:
     """Up: token rows to rows in sorted order. Down: rows in sorted order to rows in slot order."""
     work = len(order.tiles) * triton.cdiv(layout.stored_rows, plan.rows)
-    grid = (min(work, describe(inputs.device).processors * plan.blocks),)
+    grid = (min(work, describe(inputs.device).processors * plan.blocks or work),)
     sources: tuple[Any, ...] = (inputs,)
     constants = layout, layer, plan, tile, inputs.shape[-1], out.shape[-1], is_up
     kernel = _grouped_kernel
     if plan.pipeline == "hopper":
-        from ck_moe import grouped_hopper  # Gluon is experimental: keep it away from other GPUs
-
         kernel = grouped_hopper.grouped_kernel
-        rows = inputs if is_up else grouped_hopper.describe_rows(inputs, tile // 2, plan.depth)
-        sources = grouped_hopper.describe_rows(weights, plan.rows, plan.depth), rows
+        rows = inputs if is_up else describe_rows(inputs, tile // 2, plan.depth)
+        sources = describe_rows(weights, plan.rows, plan.depth), rows
     launch(kernel, grid, inputs.device, *sources, weights, bias, out, *order, *constants, num_warps=plan.warps)
 
 
@@ -53,6 +53,7 @@ def _grouped_kernel(
     routing_weights: tl.tensor,
     tiles: tl.tensor,
     live_tiles: tl.tensor,
+    claimed: tl.tensor,
     W: tl.constexpr,
     LAYER: tl.constexpr,
     PLAN: tl.constexpr,

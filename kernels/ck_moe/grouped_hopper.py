@@ -5,31 +5,19 @@ multiply half of the token tile. Here tokens are the MMA's rows, so a short tile
 A tile's results wait in registers and are stored bit by bit while the next tile is multiplied.
 """
 
-import functools
 from typing import Any
 
-import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ck_moe.epilogues import finish_down, finish_up
-from ck_moe.primitives import below, start_next_kernel, wait_for_inputs
-from ck_moe.tile_walk import load_work, prefetch_first_work, weight_blocks
+from ck_moe.hopper import allocate_barriers, allocate_blocks, load_weights, sync_warps
+from ck_moe.primitives import below, prefetch_once, start_next_kernel, wait_for_inputs
+from ck_moe.tile_walk import load_work, prefetch_first_work
 
-warpgroup_barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in Triton 3.7
-
-
-@functools.cache
-def _swizzle() -> Any:
-    return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
-
-
-def describe_rows(tensor: torch.Tensor, rows: int, depth: int) -> TensorDescriptor:
-    """`tensor` as one tall matrix, read in blocks of rows x depth; TMA fills what lies past its edges with zeros."""
-    return TensorDescriptor.from_tensor(tensor.flatten(0, -2), [rows, depth], _swizzle())
+_SCALAR = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @gluon.constexpr_function
@@ -69,36 +57,65 @@ def _sources(
 
 
 @gluon.jit
+def _post(notes: gl.shared_memory_descriptor, stage: gl.tensor, work: gl.tuple) -> None:
+    """Tell the other warpgroups what work starts at this stage; the stage's barrier publishes it."""
+    for i in gl.static_range(4):
+        notes.index(4 * stage + i).store(gl.full([1], work[i], gl.int32, _SCALAR))
+    sync_warps()
+
+
+@gluon.jit
+def _read(notes: gl.shared_memory_descriptor, stage: gl.tensor, FIELD: gl.constexpr) -> gl.tensor:
+    return gl.max(notes.index(4 * stage + FIELD).load(_SCALAR), 0)
+
+
+@gluon.jit
+def _await_work(ring: gl.tuple, stage: gl.tensor, phase: gl.tensor) -> gl.tuple:
+    _, _, filled, _, notes = ring
+    mbarrier.wait(filled.index(stage), phase)
+    return _read(notes, stage, 0), _read(notes, stage, 1), _read(notes, stage, 2), _read(notes, stage, 3)
+
+
+@gluon.jit
 def _produce(
     ring: gl.tuple,
     weights: tma.tensor_descriptor,
+    raw: gl.tensor,
     inputs: gl.base_value,
     slots: gl.tensor,
     tiles: gl.tensor,
-    tile_count: gl.tensor,
+    live_tiles: gl.tensor,
+    claimed: gl.tensor,
     W: gl.constexpr,
     LAYER: gl.constexpr,
     PLAN: gl.constexpr,
     IS_UP: gl.constexpr,
 ) -> None:
-    token_stages, weight_stages, filled, freed = ring
+    token_stages, weight_stages, filled, freed, notes = ring
     TOKENS: gl.constexpr = token_stages.shape[1]
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     WEIGHT_BYTES: gl.constexpr = PLAN.rows * PLAN.depth * 2
     HALF_BYTES: gl.constexpr = TOKENS * PLAN.depth * 2
+    # Work is claimed as late as its latency allows: blocks that share weights then run together and meet in L2.
+    CLAIM_AT: gl.constexpr = max(0, (W.depth - 1) // PLAN.depth - 1) * PLAN.depth
     line = gl.arange(0, TOKENS, gl.SliceLayout(1, LAYOUT))[:, None]
     across = gl.arange(0, PLAN.depth, gl.SliceLayout(0, LAYOUT))[None, :]
     stage, phase = 0, 1
-    upcoming = load_work(tiles, tile_count, gl.program_id(0), W, PLAN)
-    for work in range(gl.program_id(0), tile_count * weight_blocks(W.stored_rows, PLAN.rows), gl.num_programs(0)):
-        expert, start, count, block = upcoming
-        upcoming = load_work(tiles, tile_count, work + gl.num_programs(0), W, PLAN)
+    tile_count = gl.load(live_tiles)
+    work = load_work(tiles, tile_count, gl.program_id(0), W, PLAN)
+    while work[2] > 0:
+        expert, start, count, block = work
         both = count > TOKENS
         if IS_UP:
             first = _sources(inputs, slots + start, count, line, LAYER, W.depth) + across
             second = _sources(inputs, slots + start, count, line + TOKENS, LAYER, W.depth) + across
         for k in range(0, W.depth, PLAN.depth):
+            if PLAN.lab > 0:
+                ahead = k + (PLAN.lab - 1) * 64
+                prefetch_once(raw + ((expert * W.panels + ahead // 64) * W.stored_rows + block * PLAN.rows).to(gl.int64) * 64, gl.where(ahead < W.depth, WEIGHT_BYTES, 0))
             mbarrier.wait(freed.index(stage), phase)
+            if k == 0:
+                _post(notes, stage, (expert, start, count, block))
             arrived = filled.index(stage)
             halves = token_stages.index(2 * stage), token_stages.index(2 * stage + 1)
             if IS_UP:
@@ -106,8 +123,7 @@ def _produce(
             else:
                 mbarrier.expect(arrived, WEIGHT_BYTES + HALF_BYTES, pred=~both)
                 mbarrier.expect(arrived, WEIGHT_BYTES + 2 * HALF_BYTES, pred=both)
-            row = (expert * W.panels + k // W.panel) * W.stored_rows + block * PLAN.rows
-            tma.async_copy_global_to_shared(weights, [row, 0 if W.panels > 1 else k], arrived, weight_stages.index(stage))
+            load_weights(weights, expert, block * PLAN.rows, k, arrived, weight_stages.index(stage), W)
             if IS_UP:
                 inside = below(k + across, W.depth, PLAN.depth)
                 async_copy.async_copy_global_to_shared(halves[0], first + k, inside & (line < count))
@@ -118,11 +134,17 @@ def _produce(
                 tma.async_copy_global_to_shared(inputs, [start, k], arrived, halves[0])
                 tma.async_copy_global_to_shared(inputs, [start + TOKENS, k], arrived, halves[1], pred=both)
             stage, phase = _advance(stage, phase, PLAN.stages)
+            if k == CLAIM_AT:
+                index = gl.num_programs(0) + gl.atomic_add(claimed, 1, sem="relaxed")
+                work = load_work(tiles, tile_count, index, W, PLAN)
+    mbarrier.wait(freed.index(stage), phase)
+    _post(notes, stage, work)
+    mbarrier.arrive(filled.index(stage), count=1 + 128 * IS_UP)
 
 
 @gluon.jit
 def _release_previous(freed: gl.shared_memory_descriptor, stage: gl.tensor, wanted: gl.tensor) -> None:
-    warpgroup_barrier()  # one thread signals for four warps, which must all be done with the stage
+    sync_warps()  # one thread signals for four warps, which must all be done with the stage
     mbarrier.arrive(freed.index(gl.where(stage == 0, freed.shape[0], stage) - 1), pred=wanted)
 
 
@@ -131,7 +153,8 @@ def _consume(
     ring: gl.tuple,
     bias: gl.tensor,
     out: gl.tensor,
-    order: gl.tuple,
+    slots: gl.tensor,
+    routing_weights: gl.tensor,
     W: gl.constexpr,
     LAYER: gl.constexpr,
     PLAN: gl.constexpr,
@@ -139,12 +162,11 @@ def _consume(
     IS_UP: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
-    token_stages, weight_stages, filled, freed = ring
-    slots, routing_weights, tiles, tile_count = order
+    token_stages, weight_stages, filled, freed, _ = ring
     TOKENS: gl.constexpr = token_stages.shape[1]
     OUTPUTS: gl.constexpr = PLAN.rows // W.halves
-    STEPS: gl.constexpr = (W.padded_depth + PLAN.depth - 1) // PLAN.depth
-    STORED_PER_STEP: gl.constexpr = (OUTPUTS // 32 + STEPS - 1) // STEPS * 32
+    STEPS: gl.constexpr = (W.depth + PLAN.depth - 1) // PLAN.depth
+    STORED_PER_STEP: gl.constexpr = max(PLAN.wide, (OUTPUTS // 32 + STEPS - 1) // STEPS * 32)
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PLAN.rows, 16])
     LAYOUT: gl.constexpr = _output_layout(TOKENS, OUTPUTS)
     line = HALF * TOKENS + gl.arange(0, TOKENS, gl.SliceLayout(1, LAYOUT))[:, None]
@@ -153,10 +175,8 @@ def _consume(
     held = gl.zeros((TOKENS, OUTPUTS), out.dtype.element_ty, LAYOUT)
     held_row, held_first = line * 0 - 1, 0
     stage, phase = 0, 0
-    upcoming = load_work(tiles, tile_count, gl.program_id(0), W, PLAN)
-    for work in range(gl.program_id(0), tile_count * weight_blocks(W.stored_rows, PLAN.rows), gl.num_programs(0)):
-        expert, start, count, block = upcoming
-        upcoming = load_work(tiles, tile_count, work + gl.num_programs(0), W, PLAN)
+    expert, start, count, block = _await_work(ring, stage, phase)
+    while count > 0:
         if count > HALF * TOKENS:
             live = line < count
             row = gl.where(live, start + line, -1) if IS_UP else gl.load(slots + start + line, live, -1)
@@ -164,16 +184,13 @@ def _consume(
             product = hopper.warpgroup_mma_init(gl.zeros((TOKENS, PLAN.rows), gl.float32, MMA))
             for step in range(STEPS):
                 mbarrier.wait(filled.index(stage), phase)
-                if IS_UP and PLAN.lab != 1:
+                if IS_UP:
                     hopper.fence_async_shared()  # cp.async writes are not ordered with wgmma's reads
-                if PLAN.lab != 2:
-                    _store(out, held, held_row, held_first, column, column // STORED_PER_STEP == step, WIDTH)
+                _store(out, held, held_row, held_first, column, column // STORED_PER_STEP == step, WIDTH)
                 operands = token_stages.index(2 * stage + HALF), weight_stages.index(stage).permute((1, 0))
                 product = hopper.warpgroup_mma(operands[0], operands[1], product, use_acc=step > 0, is_async=True)
                 product = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, (product,)))
                 _release_previous(freed, stage, step > 0)
-                if PLAN.lab == 2:
-                    _store(out, held, held_row, held_first, column, column // STORED_PER_STEP == step, WIDTH)
                 stage, phase = _advance(stage, phase, PLAN.stages)
             gate, up = _unshuffle(hopper.warpgroup_mma_wait(0, (product,)), W, LAYOUT)
             _release_previous(freed, stage, True)
@@ -184,10 +201,11 @@ def _consume(
                 result = finish_down(gate, routing_weight, bias, True, expert, held_first + column, W, LAYER)
             held = result.to(out.dtype.element_ty)
         else:
-            for _ in range(STEPS):
+            for _step in range(STEPS):
                 mbarrier.wait(filled.index(stage), phase)
                 stage, phase = _advance(stage, phase, PLAN.stages)
                 _release_previous(freed, stage, True)
+        expert, start, count, block = _await_work(ring, stage, phase)
     _store(out, held, held_row, held_first, column, True, WIDTH)
 
 
@@ -216,6 +234,7 @@ def grouped_kernel(
     routing_weights: gl.tensor,
     tiles: gl.tensor,
     live_tiles: gl.tensor,
+    claimed: gl.tensor,
     W: gl.constexpr,
     LAYER: gl.constexpr,
     PLAN: gl.constexpr,
@@ -226,24 +245,18 @@ def grouped_kernel(
 ) -> None:
     DTYPE: gl.constexpr = out.dtype.element_ty
     token_stages = gl.allocate_shared_memory(DTYPE, [2 * PLAN.stages, TILE // 2, PLAN.depth], weight_tiles.layout)
-    weight_stages = gl.allocate_shared_memory(DTYPE, [PLAN.stages, PLAN.rows, PLAN.depth], weight_tiles.layout)
-    filled = gl.allocate_shared_memory(gl.int64, [PLAN.stages, 1], mbarrier.MBarrierLayout())
-    freed = gl.allocate_shared_memory(gl.int64, [PLAN.stages, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(PLAN.stages):
-        mbarrier.init(filled.index(stage), 1 + 128 * IS_UP)  # TMA, and each thread that gathers
-        mbarrier.init(freed.index(stage), 2)
+    notes = gl.allocate_shared_memory(gl.int32, [4 * PLAN.stages, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    filled = allocate_barriers(PLAN.stages, 1 + 128 * IS_UP)  # TMA, and each thread that gathers
+    ring = token_stages, allocate_blocks(weight_tiles, PLAN.stages), filled, allocate_barriers(PLAN.stages, 2), notes
     hopper.fence_async_shared()
     prefetch_first_work(weights, W, LAYER, PLAN)
     wait_for_inputs()
     start_next_kernel()
-    tile_count = gl.load(live_tiles)
-    ring = token_stages, weight_stages, filled, freed
-    order = slots, routing_weights, tiles, tile_count
     gl.warp_specialize(
         [
-            (_consume, (ring, bias, out, order, W, LAYER, PLAN, OUT_WIDTH, IS_UP, gl.constexpr(0))),
-            (_consume, (ring, bias, out, order, W, LAYER, PLAN, OUT_WIDTH, IS_UP, gl.constexpr(1))),
-            (_produce, (ring, weight_tiles, inputs, slots, tiles, tile_count, W, LAYER, PLAN, IS_UP)),
+            (_consume, (ring, bias, out, slots, routing_weights, W, LAYER, PLAN, OUT_WIDTH, IS_UP, gl.constexpr(0))),
+            (_consume, (ring, bias, out, slots, routing_weights, W, LAYER, PLAN, OUT_WIDTH, IS_UP, gl.constexpr(1))),
+            (_produce, (ring, weight_tiles, weights, inputs, slots, tiles, live_tiles, claimed + IS_UP, W, LAYER, PLAN, IS_UP)),
         ],
         [4, 4],
         [224, 56],

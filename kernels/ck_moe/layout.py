@@ -24,8 +24,14 @@ DEPTH_STEP = 16
 
 
 @triton.jit
+def swap_digits(row: tl.tensor) -> tl.tensor:
+    """The shuffle inside a group of rows, which is its own inverse."""
+    return (row & ~30) + (row & 6) * 4 + (row >> 2 & 6)
+
+
+@triton.jit
 def stored_row(row: tl.tensor, half: tl.tensor, W: tl.constexpr) -> tl.tensor:
-    return (row // 32 * W.halves + half) * 32 + (row & 6) * 4 + (row >> 2 & 6) + (row & 1)
+    return (row // 32 * W.halves + half) * 32 + swap_digits(row % 32)
 
 
 @triton.jit

@@ -167,5 +167,5 @@ def _run(
         run_grouped(*up, layer, plan.up, plan.tile, is_up=True)
         down = buffers.activated, experts.w2, experts.w2_bias, buffers.parts, order, experts.down_layout
         run_grouped(*down, layer, plan.down, plan.tile, is_up=False)
-    combine(buffers.parts, ids, expert_map, out, layer)
+    combine(buffers.parts, ids, expert_map, out, layer, isinstance(plan, OneKernelPlan) and plan.pipeline == "hopper")
     return out

@@ -2,20 +2,20 @@
 
 A block takes one expert and one slice of its intermediate width. It streams that slice of gate and up, keeps the
 activation on chip, streams the matching slice of down, and writes partial outputs for `combine` to add in order.
-All tokens fit in one tile, so a token's column is its index.
 """
 
 import torch
 import triton
 import triton.language as tl
 
+from ck_moe import one_kernel_hopper
+from ck_moe.assignment import block_position, find_expert, prefetch_likely_work, read_routes, read_weights, take_slots
 from ck_moe.epilogues import LayerRule, finish_down, finish_up
 from ck_moe.launch import launch
 from ck_moe.layout import expert_matrix, prefetch_block
 from ck_moe.plans import OneKernelPlan
-from ck_moe.primitives import below, dot, narrow, start_next_kernel, wait_for_inputs, widen
+from ck_moe.primitives import below, dot, narrow, start_next_kernel, wait_for_inputs
 from ck_moe.routing import RoutingCall
-from ck_moe.routing_kernel import local_expert, route_rows, store_routes
 from ck_moe.streaming import accumulate, split_halves, weight_rows
 from ck_moe.weights import Experts
 
@@ -33,32 +33,20 @@ def run_one_kernel(
 ) -> None:
     """Fill parts [T, top_k, slices, H]. With `routing`, `weights` and `ids` are outputs."""
     router = (routing.logits, routing.bias, routing.padding, routing.rule) if routing else (None,) * 4
+    blocks = routing.rule.experts_block if routing else 1, triton.next_power_of_2(layer.top_k)
+    kernel, sources = _one_kernel, (x,)
+    if plan.pipeline == "hopper":
+        kernel, sources = one_kernel_hopper.one_kernel, one_kernel_hopper.describe_operands(x, experts, plan)
     launch(
-        _one_kernel,
+        kernel,
         (min(ids.numel(), layer.experts) * parts.shape[2],),
         x.device,
-        *(x, experts.w13, experts.w2, experts.w13_bias, experts.w2_bias, weights, ids, expert_map, parts, len(x)),
+        *sources,
+        *(experts.w13, experts.w2, experts.w13_bias, experts.w2_bias, weights, ids, expert_map, parts, len(x)),
         *router,
-        *(experts.up_layout, experts.down_layout, layer, plan, triton.next_power_of_2(layer.top_k)),
+        *(experts.up_layout, experts.down_layout, layer, plan, *blocks),
         num_warps=plan.warps,
     )
-
-
-@triton.jit
-def _spread(values: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """Lengthen with zeros."""
-    if values.shape[0] < SIZE:
-        same = tl.arange(0, SIZE)[:, None] == tl.arange(0, values.shape[0])[None, :]
-        values = tl.sum(tl.where(same, values[None, :], 0), 1)
-    return values
-
-
-@triton.jit
-def _prefetch_up(
-    matrix: tl.tensor, part: tl.tensor, wanted: tl.tensor, UP: tl.constexpr, PLAN: tl.constexpr
-) -> None:
-    ROWS: tl.constexpr = PLAN.slice * UP.halves
-    prefetch_block(matrix, part * ROWS, 0, wanted, UP, ROWS, PLAN.prefetch // ROWS)
 
 
 @triton.jit
@@ -104,7 +92,7 @@ def _expert_slice(
     activated = finish_up(gate, up, routing_weight[None, :], up_bias, expert, inner, UP, LAYER)
     activated = narrow(activated, x.dtype.element_ty)
 
-    for row in tl.range(0, DOWN.rows, PLAN.down_rows, num_stages=PLAN.stages):
+    for row in tl.range(0, DOWN.rows, PLAN.down_rows, num_stages=PLAN.down_stages):
         outputs = row + tl.arange(0, PLAN.down_rows)
         tile = DOWN.load_tile(down_matrix, outputs, 0, first, DOWN, PLAN.slice)
         partial = dot(tile, activated, tl.zeros((PLAN.down_rows, PLAN.tokens), tl.float32))
@@ -133,44 +121,26 @@ def _one_kernel(
     DOWN: tl.constexpr,
     LAYER: tl.constexpr,
     PLAN: tl.constexpr,
+    EXPERTS_BLOCK: tl.constexpr,
     TOP_K_BLOCK: tl.constexpr,
 ) -> None:
     SLICES: tl.constexpr = (UP.rows + PLAN.slice - 1) // PLAN.slice
-    owner, part = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES
-    # With this many slots nearly every expert has work, so its weights need not wait for the routing.
-    early = tokens * LAYER.top_k >= 2 * LAYER.global_experts
-    _prefetch_up(expert_matrix(w13, owner, UP), part, early, UP, PLAN)
+    owner, part = block_position(UP, PLAN)
+    prefetch_likely_work(w13, tokens, UP, LAYER, PLAN)
     wait_for_inputs()
     start_next_kernel()
 
-    token = tl.arange(0, PLAN.tokens if ROUTING is None else PLAN.routed_tokens)
-    choice = tl.arange(0, TOP_K_BLOCK)[None, :]
-    slot = token[:, None] * LAYER.top_k + choice
-    real = (token < tokens)[:, None] & (choice < LAYER.top_k)
-    if ROUTING is None:
-        weights, ids = widen(tl.load(routed_weights + slot, real, 0.0)), tl.load(routed_ids + slot, real, -1)
-    else:
-        weights, ids = route_rows(logits, selection_bias, padding, token, tokens, ROUTING)
-        store_routes(routed_weights, routed_ids, weights, ids, token, tl.where(tl.program_id(0) == 0, tokens, 0), LAYER.top_k)
-    ids = local_expert(ids, expert_map, LAYER.global_experts, LAYER.experts)
-
-    # `owner` counts experts, or slots when those are fewer; then an expert's first slot does its work.
-    by_slot = tokens * LAYER.top_k < LAYER.experts
-    expert = tl.where(by_slot, tl.max(tl.where(real & (slot == owner), ids, -1)), owner)
-    mine = (ids == expert) & (expert >= 0)
-    repeats = tl.sum(mine.to(tl.int32), 1)  # 0 or 1, unless the caller's ids name an expert twice for one token
-    passes = tl.max(repeats + tl.sum(tl.where(by_slot & mine & (slot < owner), 64, 0), 1))
-    passes = tl.where(passes < 64, passes, 0)
+    routes, router = (routed_weights, routed_ids), (logits, selection_bias, padding)
+    token = tl.arange(0, PLAN.tokens if ROUTING is None else PLAN.routed_tokens)[:, None]
+    column, place = tl.arange(0, EXPERTS_BLOCK)[None, :], tl.arange(0, TOP_K_BLOCK)[None, :]
+    choice = read_routes(routes, router, token, column, place, tokens, ROUTING, LAYER)
+    expert, mine, passes = find_expert(choice[0], expert_map, owner, token, place, tokens, LAYER)
+    weights = read_weights(routes, router, choice, token, place, tokens, ROUTING, LAYER)
     up_matrix, down_matrix = expert_matrix(w13, expert, UP), expert_matrix(w2, expert, DOWN)
-    _prefetch_up(up_matrix, part, (passes > 0) & ~early, UP, PLAN)
-
     for _ in tl.range(passes, num_stages=1):
-        taken = tl.min(tl.where(mine, choice, TOP_K_BLOCK), 1)
-        routing_weight = _spread(tl.sum(tl.where(choice == taken[:, None], weights, 0.0), 1), PLAN.tokens)
-        mine &= choice != taken[:, None]
-        position = _spread(tl.where(taken < TOP_K_BLOCK, token * LAYER.top_k + taken + 1, 0), PLAN.tokens) - 1
-        targets = parts + (position * SLICES + part).to(tl.int64) * DOWN.rows
+        slot, routing_weight, mine = take_slots(mine, weights, token, place, tl.arange(0, PLAN.tokens), LAYER)
+        targets = parts + (slot * SLICES + part).to(tl.int64) * DOWN.rows
         _expert_slice(
-            x, up_matrix, down_matrix, up_bias, down_bias, targets, position >= 0, routing_weight, expert, part,
+            x, up_matrix, down_matrix, up_bias, down_bias, targets, slot >= 0, routing_weight, expert, part,
             UP, DOWN, LAYER, PLAN,
         )  # fmt: skip

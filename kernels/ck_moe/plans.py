@@ -32,6 +32,8 @@ class OneKernelPlan(CompileTime):
     warps: int = 4
     prefetch: int = 0  # weights that a block requests into L2 ahead of each GEMM
     routed_tokens: int = 0  # up to this many tokens, every block does the routing itself
+    down_stages: int = 3
+    pipeline: str = "portable"
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,11 @@ class GemmPlan(CompileTime):
     depth: int = 64
     stages: int = 3
     warps: int = 4
-    blocks: int = 2  # persistent blocks for each multiprocessor
+    blocks: int = 0  # persistent blocks for each multiprocessor; 0 starts a block for each piece of work
     band: int = 1  # token tiles that are walked together
     prefetch: int = 0  # weights that a block requests into L2 before its inputs are ready
     lab: int = 0
+    wide: int = 32
     pipeline: str = "portable"  # or "hopper": warp-specialised, with depth 64, 4 warps and a tile of 128 or 256
 
 

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.experimental.gluon import language as gl
 from triton.language.target_info import cuda_capability_geq
 
 from ck_moe import launch
@@ -35,6 +36,15 @@ def prefetch(pointer: tl.tensor, size: tl.tensor) -> None:
             False,
             1,
         )
+
+
+@triton.jit
+def prefetch_once(pointer: tl.tensor, size: tl.tensor) -> None:
+    tl.inline_asm_elementwise(
+        """{.reg .pred p; .reg .b32 t; .reg .b64 q; mov.u32 t, %tid.x; and.b32 t, t, 127; setp.eq.u32 p, t, 0; setp.gt.and.s32 p, $2, 0, p;
+        createpolicy.fractional.L2::evict_first.b64 q, 1.0;
+        @p cp.async.bulk.prefetch.L2.global.L2::cache_hint [$1], $2, q;} // $0""",
+        "=r,l,r", [pointer.to(tl.int64), size], tl.int32, False, 1)
 
 
 @triton.jit
@@ -75,6 +85,19 @@ def sigmoid(z: tl.tensor) -> tl.tensor:
     else:
         y = 1.0 / (1.0 + tl.exp(-z))
     return y
+
+
+@triton.constexpr_function
+def _is_gluon(kind: tl.dtype) -> bool:
+    return hasattr(kind, "layout")
+
+
+@triton.jit
+def laid_out_like(x: tl.tensor, model: tl.tensor) -> tl.tensor:
+    """Gluon wants to be told what Triton works out for itself."""
+    if not INTERPRETED and _is_gluon(model.type):
+        x = gl.convert_layout(x, model.type.layout)
+    return x
 
 
 @triton.jit

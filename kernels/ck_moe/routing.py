@@ -13,6 +13,7 @@ from ck_moe.routing_kernel import route_kernel
 
 MAX_EXPERTS = 1024
 MAX_TOP_K = 32
+FEW_ROWS = 1024  # past this, starting a block for each row takes longer than routing it
 SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")
 
 
@@ -110,11 +111,16 @@ class RoutingCall:
 
     def run(self, weights: torch.Tensor, ids: torch.Tensor) -> None:
         tokens = len(self.logits)
-        # One warp for a row needs no barrier. The interpreter pays by the block, so it gets large ones.
-        rows = 64 if INTERPRETED else 1
+        # A row is kept to one warp, where it needs no barrier. Triton spreads a row of over 256 across its warps.
+        if INTERPRETED:  # it pays by the block
+            rows, warps = 64, 1
+        elif tokens <= FEW_ROWS:
+            rows, warps = 1, 1
+        else:
+            rows, warps = (8, 8) if self.rule.experts_block <= 256 else (2, 1)
         if tokens:
             arguments = self.logits, self.bias, self.padding, weights, ids, tokens, self.rule, rows
-            launch(route_kernel, (triton.cdiv(tokens, rows),), self.logits.device, *arguments, num_warps=1)
+            launch(route_kernel, (triton.cdiv(tokens, rows),), self.logits.device, *arguments, num_warps=warps)
 
 
 def route(

@@ -1,9 +1,9 @@
-"""The device side of routing. `route_rows` serves both the routing kernel and the one-kernel experts."""
+"""The device side of routing. Callers pass the index tensors in, so that Triton and Gluon kernels can share it."""
 
 import triton
 import triton.language as tl
 
-from ck_moe.primitives import below, sigmoid, start_next_kernel, wait_for_inputs, widen
+from ck_moe.primitives import below, laid_out_like, sigmoid, start_next_kernel, wait_for_inputs, widen
 
 # Candidates are ranked by int32 keys. Even NaN ranks above TAKEN, so the ids of a row are always distinct.
 TAKEN = tl.constexpr(-(2**31))
@@ -36,56 +36,58 @@ def _score(logit: tl.tensor, peak: tl.tensor, total: tl.tensor, RULE: tl.constex
 
 
 @triton.jit
-def _take_best(keys: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The lowest index with the largest key in each row, and the keys without it."""
-    best = tl.min(tl.where(keys == tl.max(keys, 1, keep_dims=True), index, 2**30), 1, keep_dims=True)
+def _take_best(keys: tl.tensor, index: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The lowest index with the largest key along AXIS, and the keys without it."""
+    best = tl.min(tl.where(keys == tl.max(keys, AXIS, keep_dims=True), index, 2**30), AXIS, keep_dims=True)
     return best, tl.where(index == best, TAKEN, keys)
 
 
 @triton.jit
-def _keep_best_groups(keys: tl.tensor, values: tl.tensor, RULE: tl.constexpr, TOP_TWO: tl.constexpr) -> tl.tensor:
+def _keep_best_groups(
+    keys: tl.tensor, values: tl.tensor, column: tl.tensor, RULE: tl.constexpr, TOP_TWO: tl.constexpr
+) -> tl.tensor:
     ROWS: tl.constexpr = keys.shape[0]
-    FLAT: tl.constexpr = ROWS * RULE.groups_block
-    members = tl.arange(0, RULE.group_size_block)[None, :]
-    rest = tl.reshape(keys, (FLAT, RULE.group_size_block))
-    values = tl.reshape(values, (FLAT, RULE.group_size_block))
-    worth = tl.zeros((FLAT,), tl.float32)
-    for _ in tl.static_range(2 if TOP_TWO and RULE.experts > RULE.groups else 1):
-        best, rest = _take_best(rest, members)
-        worth += tl.sum(tl.where(members == best, values, 0.0), 1)
-    groups = tl.arange(0, RULE.groups_block)[None, :]
-    left = tl.where(groups < RULE.groups, _key(tl.reshape(worth, (ROWS, RULE.groups_block))), TAKEN)
-    for _ in range(RULE.top_groups):
-        left = _take_best(left, groups)[1]
-    grouped = tl.reshape(keys, (ROWS, RULE.groups_block, RULE.group_size_block))
-    return tl.reshape(tl.where((left == TAKEN)[:, :, None], grouped, TAKEN), keys.shape)
+    grouped = keys.reshape(ROWS, RULE.groups_block, RULE.group_size_block)
+    values = values.reshape(grouped.shape)
+    column = tl.broadcast(column, keys)[0].reshape(grouped.shape)
+    best, rest = _take_best(grouped, column, 2)
+    worth = tl.sum(tl.where(column == best, values, 0.0), 2, keep_dims=True)
+    if TOP_TWO and RULE.experts > RULE.groups:
+        worth += tl.sum(tl.where(column == _take_best(rest, column, 2)[0], values, 0.0), 2, keep_dims=True)
+    group = best // RULE.group_size_block
+    left = tl.where(group < RULE.groups, _key(worth), TAKEN)
+    for _ in tl.static_range(RULE.top_groups):
+        left = _take_best(left, group, 1)[1]
+    return laid_out_like(tl.where(left == TAKEN, grouped, TAKEN).reshape(keys.shape), keys)
 
 
 @triton.jit
-def route_rows(
-    logits: tl.tensor, bias: tl.tensor, padding: tl.tensor, rows: tl.tensor, tokens: tl.tensor, RULE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Weights and ids [rows, top_k_block]; padding rows and columns have weight 0 and id -1."""
+def choose_experts(
+    router: tl.tuple, row: tl.tensor, column: tl.tensor, place: tl.tensor, tokens: tl.tensor, RULE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Ids [rows, top_k_block], -1 in padding rows and columns; then softmax's peak and total, for `weigh`.
+
+    `row` is a column of token indices; `column` and `place` count along experts_block and top_k_block.
+    """
+    logits, bias, padding = router
     GROUP_SIZE: tl.constexpr = RULE.experts // RULE.groups
-    column = tl.arange(0, RULE.experts_block)[None, :]
     if RULE.groups == 1 or RULE.group_size_block == GROUP_SIZE:
         expert, real = column, below(column, RULE.experts, RULE.experts_block)
     else:
         member = column % RULE.group_size_block
         expert = column // RULE.group_size_block * GROUP_SIZE + member
         real = (member < GROUP_SIZE) & (expert < RULE.experts)
-    live = (rows < tokens)[:, None]
-    row_logits = logits + rows[:, None].to(tl.int64) * RULE.experts
-    logit = widen(tl.load(row_logits + expert, live & real, 0.0))
+    live = row < tokens
+    logit = widen(tl.load(logits + row.to(tl.int64) * RULE.experts + expert, live & real, 0.0))
     if padding is not None:
-        live &= ~tl.load(padding + rows[:, None], live, True)
+        live &= ~tl.load(padding + row, live, True)
 
-    # Softmax keeps the order of the logits, so unless something is added to it, they can be ranked directly.
-    BY_LOGIT: tl.constexpr = RULE.scoring == "softmax" and bias is None
     peak, total = 0.0, 1.0
-    if RULE.scoring == "softmax" and not (BY_LOGIT and RULE.renormalize):
+    if RULE.scoring == "softmax" and (bias is not None or not RULE.renormalize):
         peak = tl.max(tl.where(real, logit, -float("inf")), 1, keep_dims=True)
         total = tl.sum(tl.where(real, tl.exp(logit - peak), 0.0), 1, keep_dims=True)
+    # Softmax keeps the order of the logits, so unless something is added to it, they can be ranked directly.
+    BY_LOGIT: tl.constexpr = RULE.scoring == "softmax" and bias is None
     value = logit if BY_LOGIT else _score(logit, peak, total, RULE)
     if bias is not None:
         value += widen(tl.load(bias + expert, real, 0.0))
@@ -96,41 +98,31 @@ def route_rows(
         keys |= 1023 - expert
     keys = tl.where(real, keys, TAKEN)
     if RULE.groups > 1:
-        keys = _keep_best_groups(keys, value, RULE, bias is not None)
+        keys = _keep_best_groups(keys, value, column, RULE, bias is not None)
 
-    place = tl.arange(0, RULE.top_k_block)[None, :]
-    ids = tl.zeros((rows.shape[0], RULE.top_k_block), tl.int32)
+    ids = row * 0 + place * 0 - 1
     for rank in tl.static_range(RULE.top_k):
         if ID_IN_KEY:
             top = tl.max(keys, 1, keep_dims=True)
             best, keys = 1023 - (top & 1023), tl.where(keys == top, TAKEN, keys)
         else:
-            best, keys = _take_best(keys, tl.where(real, expert, 2**30))
+            best, keys = _take_best(keys, tl.where(real, expert, 2**30), 1)
         ids = tl.where(place == rank, best, ids)
-        if rank == 0 and BY_LOGIT and RULE.renormalize:
-            peak = widen(tl.load(row_logits + best, live, 0.0))
-
-    chosen = live & (place < RULE.top_k)
-    weights = tl.where(chosen, _score(widen(tl.load(row_logits + ids, chosen, 0.0)), peak, total, RULE), 0.0)
-    if RULE.renormalize:
-        weights /= tl.sum(weights, 1, keep_dims=True) + 1e-20
-    return weights * RULE.scale, tl.where(chosen, ids, -1)
+    return tl.where(live, ids, -1), peak, total
 
 
 @triton.jit
-def store_routes(
-    weights_out: tl.tensor,
-    ids_out: tl.tensor,
-    weights: tl.tensor,
-    ids: tl.tensor,
-    rows: tl.tensor,
-    tokens: tl.tensor,
-    TOP_K: tl.constexpr,
-) -> None:
-    place = tl.arange(0, ids.shape[1])[None, :]
-    slots, inside = rows[:, None] * TOP_K + place, (rows < tokens)[:, None] & (place < TOP_K)
-    tl.store(weights_out + slots, weights, inside)
-    tl.store(ids_out + slots, ids, inside)
+def weigh(router: tl.tuple, row: tl.tensor, choice: tl.tuple, RULE: tl.constexpr) -> tl.tensor:
+    """The weights that go with what `choose_experts` returned."""
+    logits, bias, _ = router
+    ids, peak, total = choice
+    logit = widen(tl.load(logits + row.to(tl.int64) * RULE.experts + ids, ids >= 0, 0.0))
+    if RULE.scoring == "softmax" and bias is None and RULE.renormalize:  # a softmax over the chosen alone
+        peak = tl.max(tl.where(ids >= 0, logit, -float("inf")), 1, keep_dims=True)
+    weights = tl.where(ids >= 0, _score(logit, peak, total, RULE), 0.0)
+    if RULE.renormalize:
+        weights /= tl.sum(weights, 1, keep_dims=True) + 1e-20
+    return weights * RULE.scale
 
 
 @triton.jit
@@ -147,14 +139,17 @@ def route_kernel(
     logits: tl.tensor,
     bias: tl.tensor,
     padding: tl.tensor,
-    weights_out: tl.tensor,
-    ids_out: tl.tensor,
+    weights: tl.tensor,
+    ids: tl.tensor,
     tokens: tl.tensor,
     RULE: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     start_next_kernel()
     wait_for_inputs()
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    weights, ids = route_rows(logits, bias, padding, rows, tokens, RULE)
-    store_routes(weights_out, ids_out, weights, ids, rows, tokens, RULE.top_k)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    column, place = tl.arange(0, RULE.experts_block)[None, :], tl.arange(0, RULE.top_k_block)[None, :]
+    choice = choose_experts((logits, bias, padding), row, column, place, tokens, RULE)
+    slot, real = row * RULE.top_k + place, (row < tokens) & (place < RULE.top_k)
+    tl.store(ids + slot, choice[0], real)
+    tl.store(weights + slot, weigh((logits, bias, padding), row, choice, RULE), real)

@@ -3,6 +3,7 @@
 import functools
 
 from ck_moe.plans import GemmPlan, GroupedPlan, OneKernelPlan, Plan, Problem
+from ck_moe.routing import FEW_ROWS
 from ck_moe.sort import ONE_LAUNCH_SLOTS
 
 
@@ -24,5 +25,5 @@ def plan_source(problem: Problem) -> str:
 
 def warmup_token_counts(problem: Problem, max_tokens: int) -> list[int]:
     """The last token count of each stretch that runs the same kernels, up to `max_tokens`."""
-    edges = {most for most, _ in schedule(problem)[:-1]} | {ONE_LAUNCH_SLOTS // problem.top_k}
+    edges = {most for most, _ in schedule(problem)[:-1]} | {FEW_ROWS, *(slots // problem.top_k for slots in ONE_LAUNCH_SLOTS)}
     return sorted({min(edge, max_tokens) for edge in edges | {max_tokens}})

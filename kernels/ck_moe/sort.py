@@ -10,13 +10,13 @@ import torch
 import triton
 import triton.language as tl
 
-from ck_moe.launch import dense, launch
+from ck_moe.launch import INTERPRETED, dense, launch
 from ck_moe.primitives import start_next_kernel, wait_for_inputs, widen
 from ck_moe.routing import MAX_EXPERTS
 from ck_moe.routing_kernel import local_expert
 from ck_moe.scratch import Scratch
 
-ONE_LAUNCH_SLOTS = 4096
+ONE_LAUNCH_SLOTS = (256, 512, 1024, 2048, 4096)  # a kernel for each: it compares every slot with this many
 MAX_SLOTS = 2**30
 _CHUNK = 256
 _SCANNED_EXPERTS = 8
@@ -29,6 +29,7 @@ class SortedSlots(NamedTuple):
     weights: torch.Tensor | None  # fp32, in the order of `slots`
     tiles: torch.Tensor  # int32 [most tiles, 3]: expert, first index into `slots`, count
     live_tiles: torch.Tensor  # int32 [1]
+    claimed: torch.Tensor  # int32 [2], zero: the work counters of the two GEMMs
 
 
 class SortBuffers(NamedTuple):
@@ -43,8 +44,9 @@ class SortBuffers(NamedTuple):
             scratch.take(torch.float32, slots) if weighted else None,
             scratch.take(torch.int32, most_tiles, 3),
             scratch.take(torch.int32, 1),
+            scratch.take(torch.int32, 2),
         )
-        chunked = slots > ONE_LAUNCH_SLOTS
+        chunked = slots > ONE_LAUNCH_SLOTS[-1]
         return cls(result, scratch.take(torch.int32, 1 + triton.cdiv(slots, _CHUNK), _bins(experts)) if chunked else None)
 
 
@@ -99,12 +101,14 @@ def sort_into(
 ) -> SortedSlots:
     slots, device, bins = ids.numel(), ids.device, _bins(experts)
     source = ids, expert_map, slots, experts if expert_map is None else len(expert_map), experts, bins
-    own, others, warps = 32, 2048, 8
-    if buffers.counts is not None:
+    if buffers.counts is None:
+        others = next(size for size in ONE_LAUNCH_SLOTS if slots <= size)
+        own, warps = 64 if INTERPRETED else max(4, others // 256), 8
+    else:
         chunks = len(buffers.counts) - 1
         launch(_count_kernel, (chunks,), device, *source, buffers.counts, _CHUNK)
         launch(_scan_kernel, (bins // _SCANNED_EXPERTS,), device, buffers.counts, chunks, bins, _SCANNED_EXPERTS)
-        own, others, warps = 64, _CHUNK, 2
+        own, others, warps = _CHUNK if INTERPRETED else 64, _CHUNK, 4
     arguments = *source, buffers.counts, weights, *buffers.result, tile, own, others
     launch(_place_kernel, (1 + triton.cdiv(slots, own),), device, *arguments, num_warps=warps)
     return buffers.result
@@ -184,6 +188,7 @@ def _place_kernel(
     sorted_weights: tl.tensor,
     tiles: tl.tensor,
     live_tiles: tl.tensor,
+    claimed: tl.tensor,
     TILE: tl.constexpr,
     OWN: tl.constexpr,
     OTHERS: tl.constexpr,
@@ -191,32 +196,31 @@ def _place_kernel(
     """Block 0 writes the tiles; each of the rest places OWN slots. With `counts`, OTHERS is the chunk size."""
     start_next_kernel()
     wait_for_inputs()
-    totals = tl.zeros((BINS,), tl.int32) if counts is None else tl.load(counts + tl.arange(0, BINS))
     if tl.program_id(0) == 0:
         if counts is None:
-            for first in range(0, slots, OTHERS):
-                block = _experts_of(ids, expert_map, first + tl.arange(0, OTHERS), slots, GLOBAL, LOCAL)
-                totals += _histogram(block, BINS)
+            totals = _histogram(_experts_of(ids, expert_map, tl.arange(0, OTHERS), slots, GLOBAL, LOCAL), BINS)
+        else:
+            totals = tl.load(counts + tl.arange(0, BINS))
         _write_tiles(totals, tiles, live_tiles, TILE)
+        tl.store(claimed + tl.arange(0, 2), 0)
     else:
         first_own = (tl.program_id(0) - 1) * OWN
         slot = first_own + tl.arange(0, OWN)
         expert = _experts_of(ids, expert_map, slot, slots, GLOBAL, LOCAL)
         local = expert >= 0
+        chunk = first_own // OTHERS
+        other = tl.arange(0, OTHERS)
+        theirs = _experts_of(ids, expert_map, chunk * OTHERS + other, slots, GLOBAL, LOCAL)
+        key, their_key = expert * OTHERS + slot % OTHERS, tl.where(theirs < 0, BINS, theirs) * OTHERS + other
         if counts is None:
-            place = tl.zeros((OWN,), tl.int32)
-            for first in range(0, slots, OTHERS):
-                other = first + tl.arange(0, OTHERS)
-                theirs = _experts_of(ids, expert_map, other, slots, GLOBAL, LOCAL)
-                key = tl.where(theirs < 0, BINS, theirs) * slots + other
-                place += tl.sum((key[None, :] < (expert * slots + slot)[:, None]).to(tl.int32), 1)
+            place = tl.sum((their_key[None, :] < key[:, None]).to(tl.int32), 1)
         else:
-            chunk = first_own // OTHERS
-            other = chunk * OTHERS + tl.arange(0, OTHERS)
-            theirs = _experts_of(ids, expert_map, other, slots, GLOBAL, LOCAL)
-            ahead = (theirs[None, :] == expert[:, None]) & (other[None, :] < slot[:, None])
-            place = tl.gather(tl.cumsum(totals, 0) - totals, tl.maximum(expert, 0), 0)
-            place += tl.load(counts + (1 + chunk).to(tl.int64) * BINS + expert, local, 0) + tl.sum(ahead.to(tl.int32), 1)
+            # Those of the chunk's slots that have this expert and come earlier, after all slots of earlier chunks.
+            distance = (their_key[:, None] - expert[None, :] * OTHERS).to(tl.uint32)
+            place = tl.sum((distance < (slot % OTHERS).to(tl.uint32)[None, :]).to(tl.int32), 0)
+            totals = tl.load(counts + tl.arange(0, BINS))
+            place += tl.gather(tl.cumsum(totals, 0) - totals, tl.maximum(expert, 0), 0)
+            place += tl.load(counts + (1 + chunk).to(tl.int64) * BINS + expert, local, 0)
         tl.store(sorted_slots + place, slot, local)
         if weights is not None:
             tl.store(sorted_weights + place, widen(tl.load(weights + slot, local)), local)
