@@ -1,0 +1,37 @@
+"""With no GPU, vLLM runs on the platform in examples/no_gpu. It must be chosen before vLLM is imported."""
+
+import importlib.util
+
+import no_gpu
+import pytest
+
+from tests.conftest import HAS_GPU
+
+if importlib.util.find_spec("vllm") is None:
+    collect_ignore_glob = ["test_*.py"]
+elif not HAS_GPU:
+    no_gpu.activate()
+
+
+@pytest.fixture(scope="session")
+def _one_rank(tmp_path_factory, device):
+    from tests.plugin.bare_layer import join_as_only_rank
+
+    join_as_only_rank(tmp_path_factory.mktemp("rendezvous"))
+
+
+@pytest.fixture
+def config(_one_rank, device):
+    """A fresh vLLM configuration and workspace, for building bare layers."""
+    import torch
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.v1.worker import workspace
+
+    workspace.reset_workspace_manager()
+    workspace.init_workspace_manager(device)
+    config = VllmConfig()
+    config.compilation_config.fast_moe_cold_start = False
+    # vLLM compiles some of its routers, which takes far longer than these tests.
+    with set_current_vllm_config(config), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        yield config
+    workspace.reset_workspace_manager()

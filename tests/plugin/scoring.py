@@ -1,0 +1,37 @@
+"""How far an engine's log-probabilities are from those that transformers gives in float32."""
+
+from typing import NamedTuple
+
+import torch
+from transformers import AutoModelForCausalLM
+
+
+class Scored(NamedTuple):
+    """A prompt with its reply, and an engine's log-probability of each token after the first."""
+
+    tokens: list[int]
+    logprobs: list[float]
+
+
+def score_with_transformers(folder, sequences, dtype=torch.float32):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
+    scored = []
+    with torch.no_grad():
+        for tokens in sequences:
+            ids = torch.tensor(tokens)
+            logprobs = model(ids[None]).logits[0, :-1].float().log_softmax(-1)
+            scored.append(Scored(tokens, logprobs.gather(1, ids[1:, None]).flatten().tolist()))
+    return scored
+
+
+def gaps(folder, scored):
+    """One absolute difference for each token."""
+    exact = score_with_transformers(folder, [sequence.tokens for sequence in scored])
+    return torch.cat(
+        [(torch.tensor(a.logprobs) - torch.tensor(b.logprobs)).abs() for a, b in zip(scored, exact, strict=True)]
+    )
+
+
+def random_prompts(lengths, vocabulary, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(1, vocabulary, (length,), generator=generator).tolist() for length in lengths]

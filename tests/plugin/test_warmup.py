@@ -1,0 +1,77 @@
+"""After its first call a layer needs no new kernel and no more workspace. Launches are recorded, not run."""
+
+import pytest
+import torch
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.v1.worker.workspace import current_workspace_manager
+
+from ck_moe import launch
+from tests.plugin.bare_layer import LoadedLayer, build, inputs
+from vllm_ck_moe import hooks, warmup
+
+H100 = launch.Device("sm90", processors=132, shared_memory=232_448)
+MAX_TOKENS = 2048
+
+
+@pytest.fixture
+def launches(config, monkeypatch):
+    config.scheduler_config.max_num_batched_tokens = MAX_TOKENS
+    monkeypatch.setattr(warmup, "_warmed", set())
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    with launch.recording(H100) as recorded:
+        yield recorded
+
+
+def _served_layer(captured=False, **options):
+    layer = LoadedLayer.of(build(**options))
+    layer.runner.router.set_capture_fn(len if captured else None)
+    hooks.review(layer.runner)
+    return layer
+
+
+def _compilations(launches):
+    """What Triton specialises on, given that integer arguments are not specialised."""
+    return {
+        (entry.kernel, str(entry.options), *(_specialisation(argument) for argument in entry.args))
+        for entry in launches
+    }
+
+
+def _specialisation(argument):
+    return int if isinstance(argument, int) else str(getattr(argument, "dtype", argument))
+
+
+def _workspace_bytes():
+    return current_workspace_manager()._current_workspaces[0].numel()
+
+
+@pytest.mark.parametrize("captured", [False, True], ids=["fused", "ids-captured"])
+def test_the_profiling_run_prepares_every_token_count(launches, captured):
+    layer = _served_layer(captured)
+    layer(*inputs(MAX_TOKENS))
+    compiled = _compilations(launches)
+    current_workspace_manager().lock()
+    launches.clear()
+    for tokens in [*range(1, 70), 127, 128, 129, 255, 256, 257, 511, 512, 513, 1023, 1024, 1025, MAX_TOKENS - 1]:
+        layer(*inputs(tokens))
+    assert launches
+    assert _compilations(launches) <= compiled
+
+
+def test_layers_that_are_alike_warm_up_once(launches):
+    counts = []
+    for options in ({}, {}, {"activation": "gelu"}):
+        launches.clear()
+        _served_layer(**options)(*inputs(1))
+        counts.append(len(launches))
+    assert counts[0] == counts[2] > counts[1]
+
+
+@pytest.mark.parametrize("captured", [False, True], ids=["fused", "ids-captured"])
+def test_the_workspace_is_no_larger_than_stocks(launches, captured):
+    layer = _served_layer(captured, hidden=1024, intermediate=512, top_k=8)
+    layer(*inputs(MAX_TOKENS, hidden=1024))
+    shapes = TritonExperts.workspace_shapes(
+        TritonExperts, MAX_TOKENS, 1024, 1024, 8, 8, 8, None, layer.runner.activation
+    )
+    assert _workspace_bytes() <= sum(2 * torch.Size(shape).numel() for shape in shapes[:2])
