@@ -31,6 +31,12 @@ def random_routes(tokens, experts, top_k, device):
     return torch.randn(tokens, top_k).softmax(dim=1).to(device), ids.contiguous().to(device)
 
 
+def around_switches(problem, most):
+    """The token counts, up to `most`, at and beside each change of kernels."""
+    edges = ck_moe.warmup_token_counts(problem, most)
+    return sorted({1} | {min(max(1, edge + step), most) for edge in edges for step in (-1, 0, 1)})
+
+
 def bits(tensor):
     """For comparisons in which NaN equals itself and -0 differs from 0."""
     return tensor.contiguous().view(torch.uint8)
@@ -134,8 +140,9 @@ def poisoned_call(op, x, experts, scores, choice, expert_map=None, *, plan=None,
     inputs = [tensor for tensor in (x, scores, choice, expert_map) if isinstance(tensor, torch.Tensor)]
     before = [tensor.clone() for tensor in inputs]
 
-    assert op(x, experts, scores, choice, expert_map, out=out, workspace=workspace.bytes, plan=plan, **options) is out
+    result = op(x, experts, scores, choice, expert_map, out=out, workspace=workspace.bytes, plan=plan, **options)
 
+    assert result is out
     workspace.assert_guards_intact()
     output.assert_guards_intact()
     for tensor, original in zip(inputs, before, strict=True):

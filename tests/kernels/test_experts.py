@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 
 import ck_moe
 from ck_moe import Routing, reference
-from ck_moe.sort import ONE_LAUNCH_SLOTS
 from tests.kernels import plans
-from tests.kernels.layers import Layer, assert_accurate, assert_same_bits, examples, normal
+from tests.kernels.layers import Layer, around_switches, assert_accurate, assert_same_bits, examples, normal
 
 
 def test_the_documented_calls(device):
@@ -97,7 +96,7 @@ def test_groups_from_empty_to_just_over_a_tile(device, grouped_plan):
 
 def test_a_batch_that_is_sorted_in_chunks(device):
     layer = Layer.random(device)
-    layer.check(*layer.batch(ONE_LAUNCH_SLOTS // 8 + 1, top_k=8), plan=plans.GROUPED_WIDE)
+    layer.check(*layer.batch(plans.SORT_EDGES[-1] // 8 + 1, top_k=8), plan=plans.GROUPED_WIDE)
 
 
 @pytest.mark.parametrize("variant", ["softmax", "biased-groups-mapped-padded"])
@@ -117,8 +116,9 @@ def test_fused_moe_equals_route_then_fused_experts(device, plan, variant):
 @pytest.mark.parametrize(("experts", "top_k"), [(60, 4), (257, 9), (512, 22), (1024, 32)])
 def test_many_experts_on_the_plans_that_the_library_picks(device, experts, top_k):
     layer, routing = Layer.random(device, experts, 32, 32), Routing(top_k)
-    edges = ck_moe.warmup_token_counts(layer.prepare().problem(top_k), 40)[:-1]
-    for tokens in sorted({1} | {edge + step for edge in edges for step in (0, 1)}):
+    problem = layer.prepare().problem(top_k)
+    # The interpreter takes seconds for each thousand slots.
+    for tokens in around_switches(problem, 20 if device.type == "cuda" else 320 // top_k):
         x, logits = layer.input(tokens), (torch.arange(experts, device=device) / experts).expand(tokens, -1)
         assert_accurate(layer.run_routed(x, logits, routing), layer.expected(x, *reference.route(logits, routing)))
 

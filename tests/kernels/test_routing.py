@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import ck_moe
 from ck_moe import Routing, reference
+from ck_moe.routing import FEW_ROWS
 from tests.kernels.layers import assert_same_bits, examples, normal
 
 SCORINGS = ["softmax", "sigmoid", "sqrtsoftplus"]
@@ -137,6 +138,12 @@ def test_selection_bias_keeps_fp32_precision(device):
     assert ids.tolist() == [[7, 6]]
     assert weights[0].tolist() == pytest.approx([0.5, 0.5], rel=1e-5)
     assert_same_bits(bias, original)
+
+
+@pytest.mark.parametrize("experts", [160, 896])
+def test_many_rows_route_as_few_do(device, experts):
+    routing = Routing(6, "sigmoid", bias=normal(experts, device=device, std=0.05), num_groups=8, top_groups=3)
+    check(normal(FEW_ROWS + 3, experts, device=device), routing)
 
 
 def test_no_tokens(device):

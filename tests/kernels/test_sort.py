@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 import ck_moe
 from ck_moe import reference
 from ck_moe.scratch import Scratch
-from ck_moe.sort import ONE_LAUNCH_SLOTS, SortBuffers, sort_into
+from ck_moe.sort import SortBuffers, sort_into
 from tests.kernels.layers import Poisoned, examples
+from tests.kernels.plans import SORT_EDGES
 
 TILE = 16
 
@@ -46,7 +47,7 @@ def test_wide_ids_do_not_wrap_into_range(device):
     assert owners.tolist() == [2]
 
 
-@pytest.mark.parametrize("tokens", [0, 5, ONE_LAUNCH_SLOTS])
+@pytest.mark.parametrize("tokens", [0, 5, SORT_EDGES[-1]])
 def test_no_live_slot_gives_no_tile(device, tokens):
     assert len(check(torch.full((tokens, 2), -1, dtype=torch.int32, device=device), 8)[1]) == 0
 
@@ -69,18 +70,18 @@ def test_worst_case_padding_stays_inside_poisoned_buffers(device, ids, padded):
     memory.assert_guards_intact()
 
 
-@pytest.mark.parametrize("slots", [1, ONE_LAUNCH_SLOTS - 1, ONE_LAUNCH_SLOTS, ONE_LAUNCH_SLOTS + 1])
-def test_around_the_switch_to_chunks(device, slots):
+@pytest.mark.parametrize("slots", [1, *(edge + step for edge in SORT_EDGES for step in (-1, 0, 1))])
+def test_around_each_switch_of_kernel(device, slots):
     check(random_ids(slots, 1, -1, 9, device), 8)
 
 
 @pytest.mark.parametrize("experts", [1, 60, 257, 1024])
-@pytest.mark.parametrize("tokens", [33, ONE_LAUNCH_SLOTS // 9 + 1])
+@pytest.mark.parametrize("tokens", [33, SORT_EDGES[-1] // 9 + 1])
 def test_any_expert_count(device, experts, tokens):
     check(random_ids(tokens, 9, 0, experts, device), experts)
 
 
-@pytest.mark.parametrize("tokens", [40, ONE_LAUNCH_SLOTS // 2 + 1])
+@pytest.mark.parametrize("tokens", [40, SORT_EDGES[-1] // 2 + 1])
 def test_expert_map_renames_and_drops(device, tokens):
     expert_map = torch.tensor([-1, 2, -1, -1, 0, -1, 1, -1, -1, -1], dtype=torch.int32, device=device)
     _, owners = check(random_ids(tokens, 2, -1, 12, device), 3, expert_map=expert_map)

@@ -1,0 +1,102 @@
+"""Stands in for a GPU as far as Triton's compiler: `python -m tests.kernels.offline ARCH TASK` prints JSON.
+
+It needs a process of its own, since the tests' process has defined the kernels for the interpreter.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import ck_moe
+from ck_moe.launch import Device, recording
+from ck_moe.layout import MatrixLayout
+from tests.kernels import plans
+from tests.kernels.layers import around_switches
+
+TARGETS = {
+    "sm90": (GPUTarget("cuda", 90, 32), Device("sm90", 132, 232_448)),
+    "sm80": (GPUTarget("cuda", 80, 32), Device("sm80", 108, 166_912)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), Device("gfx942", 304, 65_536)),
+}
+MOST_TOKENS = 16384
+
+
+class CompileOnlyDriver:
+    def __init__(self, target):
+        self.get_current_target = lambda: target
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+class MetaLayer:
+    """A layer with no memory behind it. `loaded` turns on every option at once."""
+
+    def __init__(self, device, experts, top_k, hidden, intermediate, loaded=False):
+        self.device, self.loaded = device, loaded
+        activation = ck_moe.Activation.named("swigluoai" if loaded else "silu")
+        w13 = meta(experts, *MatrixLayout(intermediate, hidden, gated=True).shape)
+        w2 = meta(experts, *MatrixLayout(hidden, intermediate).shape)
+        biases = (meta(experts, 2 * intermediate), meta(experts, hidden)) if loaded else ()
+        self.experts = ck_moe.Experts(w13, w2, hidden, intermediate, activation, *biases)
+        self.width = 2 * experts if loaded else experts
+        grouped = ck_moe.Routing(top_k, "sigmoid", True, meta(self.width, dtype=torch.float32), 8, 4, 2.5)
+        self.routing = grouped if loaded else ck_moe.Routing(top_k)
+        with recording(device):
+            self.problem = self.experts.problem(top_k, self.width)
+
+    def kernels(self, tokens, plan=None):
+        """What Triton makes of each launch of one call."""
+        options = {"expert_map": meta(self.width, dtype=torch.int32), "padding": meta(tokens, dtype=torch.bool)}
+        with recording(self.device) as launches:
+            inputs = meta(tokens, self.experts.hidden), self.experts, meta(tokens, self.width), self.routing
+            ck_moe.fused_moe(*inputs, plan=plan, **(options if self.loaded else {}))
+        return [(each.kernel, each.kernel.warmup(*each.args, grid=each.grid, **each.options)) for each in launches]
+
+
+def compile_kernels(device):
+    """The most shared memory that each kernel takes, over the library's own plans and the tests' forced ones."""
+    layer = MetaLayer(device, 32, 4, 2880, 720, loaded=True)
+    last_of_each = {ck_moe.choose_plan(layer.problem, tokens): tokens for tokens in range(1, MOST_TOKENS + 1)}
+    calls = [(tokens, None) for tokens in last_of_each.values()] + [(1, plans.ONE_KERNEL), (MOST_TOKENS, plans.GROUPED)]
+    if device.is_hopper:
+        calls += [(1, plans.HOPPER_ONE_KERNEL), (MOST_TOKENS, plans.HOPPER_GROUPED)]
+    shared = {}
+    for call in calls:
+        for source, compiled in layer.kernels(*call):
+            assert compiled.asm["cubin" if "cubin" in compiled.asm else "hsaco"]
+            name = f"{source.__module__}.{source.__name__}"
+            shared[name] = max(shared.get(name, 0), compiled.metadata.shared)
+    return shared
+
+
+def missed_by_warm_up(device):
+    """Token counts that ask for a kernel which the warm-up did not. Triton's hook skips the compiling itself."""
+    asked = set()
+    triton.knobs.runtime.jit_cache_hook = lambda **event: asked.add((event["fn"].name, event["key"])) or True
+    missed = []
+    for sizes in ((128, 8, 2048, 768), (512, 10, 2048, 128), (8, 2, 4096, 7168), (24, 1, 2880, 176, True)):
+        layer = MetaLayer(device, *sizes)
+        for most in (100, MOST_TOKENS):
+            asked.clear()
+            for tokens in ck_moe.warmup_token_counts(layer.problem, most):
+                layer.kernels(tokens)
+            assert asked
+            for tokens in sorted({*range(1, 70), *range(70, most, 97), *around_switches(layer.problem, most)}):
+                known = len(asked)
+                layer.kernels(tokens)
+                if len(asked) > known:
+                    missed.append([*sizes[:4], most, tokens])
+    return missed
+
+
+if __name__ == "__main__":
+    target, device = TARGETS[sys.argv[1]]
+    triton.runtime.driver.set_active(CompileOnlyDriver(target))
+    print(json.dumps({"compile": compile_kernels, "warm-up": missed_by_warm_up}[sys.argv[2]](device)))

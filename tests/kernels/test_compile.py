@@ -1,0 +1,44 @@
+"""Every kernel compiles for each GPU family, on a machine that has none."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import ck_moe
+from tests.kernels.offline import TARGETS
+
+ROOT = Path(__file__).parents[2]
+
+
+def offline(arch, task):
+    command = [sys.executable, "-m", "tests.kernels.offline", arch, task]
+    result = subprocess.run(
+        command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr[-4000:]
+    return json.loads(result.stdout)
+
+
+def kernels_in_the_source(arch):
+    """A kernel is a jitted function whose name ends in `kernel`; those in Gluon are for Hopper alone."""
+    languages = "triton|gluon" if arch == "sm90" else "triton"
+    pattern = re.compile(rf"@(?:{languages})\.jit.*\ndef (?!start_next_kernel)(\w*kernel)\(")
+    files = Path(ck_moe.__file__).parent.glob("*.py")
+    return {f"ck_moe.{file.stem}.{name}" for file in files for name in pattern.findall(file.read_text())}
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+def test_every_kernel_compiles_and_fits_in_shared_memory(arch):
+    shared_memory = offline(arch, "compile")
+    assert shared_memory.keys() == kernels_in_the_source(arch)
+    assert max(shared_memory.values()) <= TARGETS[arch][1].shared_memory, shared_memory
+
+
+@pytest.mark.parametrize("arch", ["sm90", "sm80"])
+def test_warm_up_asks_for_every_kernel_that_a_later_call_needs(arch):
+    assert offline(arch, "warm-up") == []
