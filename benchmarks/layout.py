@@ -35,7 +35,10 @@ PLANS: dict[int, list[Plan]] = {
 def measure(name: str, panel: int) -> str:
     torch.manual_seed(0)
     layout = FORMATS[name]
-    up, down = layout(SHAPE.intermediate, SHAPE.hidden, True, panel), layout(SHAPE.hidden, SHAPE.intermediate, False, panel)
+    up, down = (
+        layout(SHAPE.intermediate, SHAPE.hidden, True, panel),
+        layout(SHAPE.hidden, SHAPE.intermediate, False, panel),
+    )
 
     class Experts(ck_moe.Experts):
         up_layout, down_layout = up, down
@@ -55,7 +58,9 @@ def measure(name: str, panel: int) -> str:
         cells = []
         for tokens, plans in PLANS.items():
             workload = Workload.random(plain, tokens)
-            cells.append([CapturedCalls([functools.partial(layer, e, plan) for e in copies], workload) for plan in plans])
+            cells.append(
+                [CapturedCalls([functools.partial(layer, e, plan) for e in copies], workload) for plan in plans]
+            )
     if not all(graph.error.within(reference.PROMISED_ERROR) for graph in itertools.chain(*cells)):
         return f"| {name} | {panel} | wrong results |"
     with gpu_lock(exclusive=True):

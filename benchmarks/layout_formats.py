@@ -31,7 +31,13 @@ class Plain(MatrixLayout):
 
 @triton.jit
 def _load_plane(
-    matrix: tl.tensor, rows: tl.tensor, half: tl.tensor, k: tl.tensor, W: tl.constexpr, BLOCK_K: tl.constexpr, plane: int
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    half: tl.tensor,
+    k: tl.tensor,
+    W: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    plane: int,
 ) -> tl.tensor:
     word = tl.arange(0, BLOCK_K // 4)
     depth = k + word // 16 * 64
@@ -48,7 +54,9 @@ def _interleave(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.te
 
 @triton.jit
 def _low_bits(word: tl.tensor) -> tl.tensor:
-    return tl.inline_asm_elementwise("lop3.b32 $0, $1, 0x87FF87FF, 0x38003800, 0xEA;", "=r,r", [word], word.dtype, True, 2)
+    return tl.inline_asm_elementwise(
+        "lop3.b32 $0, $1, 0x87FF87FF, 0x38003800, 0xEA;", "=r,r", [word], word.dtype, True, 2
+    )
 
 
 @triton.jit
@@ -102,7 +110,7 @@ def _quarters(values: torch.Tensor) -> tuple[torch.Tensor, ...]:
 class TwelveBit(Plain):
     """bf16 with its top four exponent bits fixed: magnitudes from 2**-15 to 2."""
 
-    bits = 12
+    bits, decodes = 12, True
     load_tile: ClassVar[Any] = _load_twelve
 
     @staticmethod
@@ -117,7 +125,7 @@ class TwelveBit(Plain):
 
 
 class FourBit(Plain):
-    bits = 4
+    bits, decodes = 4, True
     load_tile: ClassVar[Any] = _load_four
 
     @staticmethod

@@ -7,7 +7,6 @@ caller's index tensors.
 import triton
 import triton.language as tl
 
-from ck_moe.layout import expert_matrix, prefetch_block
 from ck_moe.primitives import widen
 from ck_moe.routing_kernel import choose_experts, local_expert, weigh
 
@@ -17,17 +16,6 @@ def block_position(UP: tl.constexpr, PLAN: tl.constexpr) -> tuple[tl.tensor, tl.
     """The owner, which `find_expert` turns into an expert, and the index of the slice."""
     SLICES: tl.constexpr = (UP.rows + PLAN.slice - 1) // PLAN.slice
     return tl.program_id(0) // SLICES, tl.program_id(0) % SLICES
-
-
-@triton.jit
-def prefetch_likely_work(
-    w13: tl.tensor, tokens: tl.tensor, UP: tl.constexpr, LAYER: tl.constexpr, PLAN: tl.constexpr
-) -> None:
-    """With this many slots nearly every expert has work, so its weights need not wait for the routing."""
-    ROWS: tl.constexpr = PLAN.slice * UP.halves
-    owner, part = block_position(UP, PLAN)
-    likely = tokens * LAYER.top_k >= 2 * LAYER.global_experts
-    prefetch_block(expert_matrix(w13, owner, UP), part * ROWS, 0, likely, UP, ROWS, PLAN.prefetch // ROWS)
 
 
 @triton.jit

@@ -12,7 +12,12 @@ from ck_moe.routing_kernel import local_expert
 
 
 def combine(
-    parts: torch.Tensor, ids: torch.Tensor, expert_map: torch.Tensor | None, out: torch.Tensor, layer: LayerRule, shuffled: bool
+    parts: torch.Tensor,
+    ids: torch.Tensor,
+    expert_map: torch.Tensor | None,
+    out: torch.Tensor,
+    layer: LayerRule,
+    shuffled: bool,
 ) -> None:
     """out [T, H] = the sum of parts [T, top_k, slices, H] over the slots that have a local expert.
 

@@ -22,9 +22,7 @@ class LayerRule(CompileTime):
 
 
 @triton.jit
-def _bias(
-    bias: tl.tensor, expert: tl.tensor, outputs: tl.tensor, W: tl.constexpr, HALF: tl.constexpr
-) -> tl.tensor:
+def _bias(bias: tl.tensor, expert: tl.tensor, outputs: tl.tensor, W: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
     return widen(tl.load(bias + (expert * W.halves + HALF) * W.rows + outputs, outputs < W.rows, 0.0))
 
 

@@ -15,7 +15,7 @@ from ck_moe.plans import GemmPlan
 from ck_moe.primitives import below, narrow, start_next_kernel, wait_for_inputs
 from ck_moe.sort import SortedSlots
 from ck_moe.streaming import accumulate, split_halves, weight_rows
-from ck_moe.tile_walk import load_work, prefetch_first_work, weight_blocks
+from ck_moe.tile_walk import load_work, weight_blocks
 
 
 def run_grouped(
@@ -34,7 +34,7 @@ def run_grouped(
     work = len(order.tiles) * triton.cdiv(layout.stored_rows, plan.rows)
     grid = (min(work, describe(inputs.device).processors * plan.blocks or work),)
     sources: tuple[Any, ...] = (inputs,)
-    constants = layout, layer, plan, tile, inputs.shape[-1], out.shape[-1], is_up
+    constants = layout, layer, plan, tile, out.shape[-1], is_up
     kernel = _grouped_kernel
     if plan.pipeline == "hopper":
         kernel = grouped_hopper.grouped_kernel
@@ -58,12 +58,10 @@ def _grouped_kernel(
     LAYER: tl.constexpr,
     PLAN: tl.constexpr,
     TILE: tl.constexpr,
-    IN_WIDTH: tl.constexpr,
     OUT_WIDTH: tl.constexpr,
     IS_UP: tl.constexpr,
 ) -> None:
     OUTPUTS: tl.constexpr = PLAN.rows // W.halves
-    prefetch_first_work(weights, W, LAYER, PLAN)
     wait_for_inputs()
     start_next_kernel()
     tile_count = tl.load(live_tiles)
@@ -74,14 +72,16 @@ def _grouped_kernel(
         place, live = start + tl.arange(0, TILE), tl.arange(0, TILE) < count
         slot = tl.load(slots + place, live, 0)
         routing_weight = tl.load(routing_weights + place, live, 0.0)[None, :]
-        sources = inputs + (slot // LAYER.top_k if IS_UP else place).to(tl.int64) * IN_WIDTH
+        sources = inputs + (slot // LAYER.top_k if IS_UP else place).to(tl.int64) * (
+            W.depth if IS_UP else W.padded_depth
+        )
         targets = out + (place if IS_UP else slot).to(tl.int64) * OUT_WIDTH
 
         matrix = expert_matrix(weights, expert, W)
         rows, half = weight_rows(block * OUTPUTS, W, OUTPUTS)
         product = tl.zeros((PLAN.rows, TILE), tl.float32)
-        for k in tl.range(0, IN_WIDTH, PLAN.depth, num_stages=PLAN.stages):
-            product = accumulate(product, matrix, rows, half, sources, live, k, W, IN_WIDTH, PLAN.depth)
+        for k in tl.range(0, W.depth, PLAN.depth, num_stages=PLAN.stages):
+            product = accumulate(product, matrix, rows, half, sources, live, k, W, PLAN.depth)
 
         outputs = block * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
         if IS_UP:

@@ -14,8 +14,9 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from ck_moe.epilogues import finish_down, finish_up
 from ck_moe.hopper import allocate_barriers, allocate_blocks, load_weights, sync_warps
-from ck_moe.primitives import below, prefetch_once, start_next_kernel, wait_for_inputs
-from ck_moe.tile_walk import load_work, prefetch_first_work
+from ck_moe.layout import expert_matrix, prefetch_rows
+from ck_moe.primitives import below, start_next_kernel, wait_for_inputs
+from ck_moe.tile_walk import load_work, weight_blocks
 
 _SCALAR = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
@@ -80,7 +81,6 @@ def _await_work(ring: gl.tuple, stage: gl.tensor, phase: gl.tensor) -> gl.tuple:
 def _produce(
     ring: gl.tuple,
     weights: tma.tensor_descriptor,
-    raw: gl.tensor,
     inputs: gl.base_value,
     slots: gl.tensor,
     tiles: gl.tensor,
@@ -110,9 +110,6 @@ def _produce(
             first = _sources(inputs, slots + start, count, line, LAYER, W.depth) + across
             second = _sources(inputs, slots + start, count, line + TOKENS, LAYER, W.depth) + across
         for k in range(0, W.depth, PLAN.depth):
-            if PLAN.lab > 0:
-                ahead = k + (PLAN.lab - 1) * 64
-                prefetch_once(raw + ((expert * W.panels + ahead // 64) * W.stored_rows + block * PLAN.rows).to(gl.int64) * 64, gl.where(ahead < W.depth, WEIGHT_BYTES, 0))
             mbarrier.wait(freed.index(stage), phase)
             if k == 0:
                 _post(notes, stage, (expert, start, count, block))
@@ -166,7 +163,7 @@ def _consume(
     TOKENS: gl.constexpr = token_stages.shape[1]
     OUTPUTS: gl.constexpr = PLAN.rows // W.halves
     STEPS: gl.constexpr = (W.depth + PLAN.depth - 1) // PLAN.depth
-    STORED_PER_STEP: gl.constexpr = max(PLAN.wide, (OUTPUTS // 32 + STEPS - 1) // STEPS * 32)
+    STORED_PER_STEP: gl.constexpr = (OUTPUTS // 32 + STEPS - 1) // STEPS * 32
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PLAN.rows, 16])
     LAYOUT: gl.constexpr = _output_layout(TOKENS, OUTPUTS)
     line = HALF * TOKENS + gl.arange(0, TOKENS, gl.SliceLayout(1, LAYOUT))[:, None]
@@ -239,7 +236,6 @@ def grouped_kernel(
     LAYER: gl.constexpr,
     PLAN: gl.constexpr,
     TILE: gl.constexpr,
-    IN_WIDTH: gl.constexpr,
     OUT_WIDTH: gl.constexpr,
     IS_UP: gl.constexpr,
 ) -> None:
@@ -249,14 +245,17 @@ def grouped_kernel(
     filled = allocate_barriers(PLAN.stages, 1 + 128 * IS_UP)  # TMA, and each thread that gathers
     ring = token_stages, allocate_blocks(weight_tiles, PLAN.stages), filled, allocate_barriers(PLAN.stages, 2), notes
     hopper.fence_async_shared()
-    prefetch_first_work(weights, W, LAYER, PLAN)
+    # While the kernel before this one finishes, guess that each expert has one tile and start on its weights.
+    BLOCKS: gl.constexpr = weight_blocks(W.stored_rows, PLAN.rows)
+    guess, row = gl.program_id(0) // BLOCKS, gl.program_id(0) % BLOCKS * PLAN.rows
+    prefetch_rows(expert_matrix(weights, guess, W), row, guess < LAYER.experts, W, PLAN.rows, PLAN.prefetch)
     wait_for_inputs()
     start_next_kernel()
     gl.warp_specialize(
         [
             (_consume, (ring, bias, out, slots, routing_weights, W, LAYER, PLAN, OUT_WIDTH, IS_UP, gl.constexpr(0))),
             (_consume, (ring, bias, out, slots, routing_weights, W, LAYER, PLAN, OUT_WIDTH, IS_UP, gl.constexpr(1))),
-            (_produce, (ring, weight_tiles, weights, inputs, slots, tiles, live_tiles, claimed + IS_UP, W, LAYER, PLAN, IS_UP)),
+            (_produce, (ring, weight_tiles, inputs, slots, tiles, live_tiles, claimed + IS_UP, W, LAYER, PLAN, IS_UP)),
         ],
         [4, 4],
         [224, 56],

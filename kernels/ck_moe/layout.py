@@ -57,22 +57,14 @@ def expert_matrix(weights: tl.tensor, expert: tl.tensor, W: tl.constexpr) -> tl.
 
 
 @triton.jit
-def prefetch_block(
-    matrix: tl.tensor,
-    row: tl.tensor,
-    k: tl.tensor,
-    wanted: tl.tensor,
-    W: tl.constexpr,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
+def prefetch_rows(
+    matrix: tl.tensor, row: tl.tensor, wanted: tl.tensor, W: tl.constexpr, ROWS: tl.constexpr, WEIGHTS: tl.constexpr
 ) -> None:
-    """If `wanted`, bring into L2 the stored rows [row, row + ROWS) of the panels that hold depths [k, k + DEPTH)."""
+    """If `wanted`, bring into L2 the first panels of ROWS stored rows: as many as fit in a budget of WEIGHTS."""
     ROW_BYTES: tl.constexpr = W.panel_words * matrix.dtype.element_ty.primitive_bitwidth // 8
-    if DEPTH > 0 and W.panel <= 4 * DEPTH:  # a much wider panel would bring in far more than was asked for
-        size = tl.where(wanted, tl.minimum(ROWS, W.stored_rows - row) * ROW_BYTES, 0)
-        for i in tl.static_range(min(W.panels, (DEPTH + W.panel - 1) // W.panel)):
-            panel = k // W.panel + i
-            prefetch(matrix + (panel * W.stored_rows + row) * W.panel_words, tl.where(panel < W.panels, size, 0))
+    size = tl.where(wanted, tl.minimum(ROWS, W.stored_rows - row) * ROW_BYTES, 0)
+    for panel in tl.static_range(min(W.panels, WEIGHTS // (ROWS * W.panel))):
+        prefetch(matrix + (panel * W.stored_rows + row) * W.panel_words, size)
 
 
 def round_up(size: int, step: int) -> int:
@@ -95,6 +87,7 @@ class MatrixLayout(CompileTime):
     panel_words: int = field(init=False)  # stored elements in one row of one panel
 
     load_tile: ClassVar[Any] = _load_tile
+    decodes: ClassVar[bool] = False  # whether `load_tile` computes its result in registers
 
     def __post_init__(self) -> None:
         halves, rows, depth = 1 + self.gated, round_up(self.rows, ROW_GROUP), round_up(self.depth, DEPTH_STEP)
@@ -111,7 +104,7 @@ class MatrixLayout(CompileTime):
     @property
     def cache_key(self) -> str:
         """Triton cannot see `load_tile` through this object, and would miss a change to its source."""
-        return f"{self!r}{self.load_tile.cache_key}"
+        return f"{self!r}{self.decodes}{self.load_tile.cache_key}"
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -12,7 +12,7 @@ from ck_moe.grouped import run_grouped
 from ck_moe.launch import dense
 from ck_moe.layout import DEPTH_STEP, round_up
 from ck_moe.one_kernel import run_one_kernel
-from ck_moe.plans import OneKernelPlan, Plan, Problem
+from ck_moe.plans import OneKernelPlan, Plan, Problem, find_fault
 from ck_moe.routing import MAX_TOP_K, Routing, RoutingCall
 from ck_moe.schedule import choose_plan, warmup_token_counts
 from ck_moe.scratch import Scratch
@@ -38,7 +38,9 @@ def fused_experts(
     if len(ids) != len(x) or not 1 <= ids.shape[1] <= MAX_TOP_K:
         raise ValueError(f"ids must be [{len(x)}, top_k] with top_k from 1 to {MAX_TOP_K}, not {list(ids.shape)}")
     if weights.shape != ids.shape or weights.dtype not in DTYPES:
-        raise ValueError(f"weights must be floats of shape {list(ids.shape)}, not {weights.dtype} {list(weights.shape)}")
+        raise ValueError(
+            f"weights must be floats of shape {list(ids.shape)}, not {weights.dtype} {list(weights.shape)}"
+        )
     _check_devices(x, ids=ids, weights=weights)
     routes = dense(weights), dense(ids)
     return _run(x, experts, routes, ids.shape[1], expert_map, weight_on_input, out, workspace, plan)
@@ -141,7 +143,10 @@ def _run(
     out, tokens = _output(x, out), len(x)
     if not tokens:
         return out
-    plan = plan or choose_plan(problem, tokens)
+    if plan is None:
+        plan = choose_plan(problem, tokens)
+    elif fault := find_fault(plan, problem):
+        raise ValueError(f"plan cannot run: {fault}")
     if isinstance(plan, OneKernelPlan) and tokens > plan.tokens:
         raise ValueError(f"plan takes at most {plan.tokens} tokens, not {tokens}")
     x, expert_map = dense(x), None if expert_map is None else dense(expert_map)

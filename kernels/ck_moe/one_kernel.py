@@ -4,15 +4,17 @@ A block takes one expert and one slice of its intermediate width. It streams tha
 activation on chip, streams the matching slice of down, and writes partial outputs for `combine` to add in order.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 
 from ck_moe import one_kernel_hopper
-from ck_moe.assignment import block_position, find_expert, prefetch_likely_work, read_routes, read_weights, take_slots
+from ck_moe.assignment import block_position, find_expert, read_routes, read_weights, take_slots
 from ck_moe.epilogues import LayerRule, finish_down, finish_up
 from ck_moe.launch import launch
-from ck_moe.layout import expert_matrix, prefetch_block
+from ck_moe.layout import expert_matrix
 from ck_moe.plans import OneKernelPlan
 from ck_moe.primitives import below, dot, narrow, start_next_kernel, wait_for_inputs
 from ck_moe.routing import RoutingCall
@@ -34,31 +36,21 @@ def run_one_kernel(
     """Fill parts [T, top_k, slices, H]. With `routing`, `weights` and `ids` are outputs."""
     router = (routing.logits, routing.bias, routing.padding, routing.rule) if routing else (None,) * 4
     blocks = routing.rule.experts_block if routing else 1, triton.next_power_of_2(layer.top_k)
-    kernel, sources = _one_kernel, (x,)
+    sources: tuple[Any, ...]
+    kernel, sources = _one_kernel, (x, experts.w13, experts.w2)
     if plan.pipeline == "hopper":
-        kernel, sources = one_kernel_hopper.one_kernel, one_kernel_hopper.describe_operands(x, experts, plan)
+        kernel = one_kernel_hopper.one_kernel
+        sources = *one_kernel_hopper.describe_operands(x, experts, plan), experts.w13
     launch(
         kernel,
         (min(ids.numel(), layer.experts) * parts.shape[2],),
         x.device,
         *sources,
-        *(experts.w13, experts.w2, experts.w13_bias, experts.w2_bias, weights, ids, expert_map, parts, len(x)),
+        *(experts.w13_bias, experts.w2_bias, weights, ids, expert_map, parts, len(x)),
         *router,
         *(experts.up_layout, experts.down_layout, layer, plan, *blocks),
         num_warps=plan.warps,
     )
-
-
-@triton.jit
-def _prefetch_down(
-    matrix: tl.tensor, part: tl.tensor, wanted: tl.tensor, DOWN: tl.constexpr, PLAN: tl.constexpr
-) -> None:
-    """Slices that share a panel each take some of its first rows."""
-    if PLAN.prefetch > 0:
-        DEPTH: tl.constexpr = max(PLAN.slice, DOWN.panel)
-        ROWS: tl.constexpr = PLAN.prefetch // DEPTH
-        k = part * PLAN.slice
-        prefetch_block(matrix, k % DOWN.panel // PLAN.slice * ROWS, k, wanted, DOWN, ROWS, DEPTH)
 
 
 @triton.jit
@@ -82,11 +74,8 @@ def _expert_slice(
     rows, half = weight_rows(first, UP, PLAN.slice)
     inputs = x + tl.arange(0, PLAN.tokens) * UP.depth
     product = tl.zeros((PLAN.slice * UP.halves, PLAN.tokens), tl.float32)
-    # Memory would idle while one pipeline drains and the other fills, so the start of down is requested early.
-    TURN: tl.constexpr = max(0, UP.depth // PLAN.up_depth - PLAN.stages) * PLAN.up_depth
-    for k in tl.range(0, UP.depth, PLAN.up_depth, num_stages=PLAN.stages):
-        product = accumulate(product, up_matrix, rows, half, inputs, live, k, UP, UP.depth, PLAN.up_depth)
-        _prefetch_down(down_matrix, part, k == TURN, DOWN, PLAN)
+    for k in tl.range(0, UP.depth, PLAN.up_depth, num_stages=PLAN.up_stages):
+        product = accumulate(product, up_matrix, rows, half, inputs, live, k, UP, PLAN.up_depth)
     gate, up = split_halves(product, UP)
     inner = first + tl.arange(0, PLAN.slice)[:, None]
     activated = finish_up(gate, up, routing_weight[None, :], up_bias, expert, inner, UP, LAYER)
@@ -96,7 +85,9 @@ def _expert_slice(
         outputs = row + tl.arange(0, PLAN.down_rows)
         tile = DOWN.load_tile(down_matrix, outputs, 0, first, DOWN, PLAN.slice)
         partial = dot(tile, activated, tl.zeros((PLAN.down_rows, PLAN.tokens), tl.float32))
-        partial = finish_down(partial, routing_weight[None, :], down_bias, part == 0, expert, outputs[:, None], DOWN, LAYER)
+        partial = finish_down(
+            partial, routing_weight[None, :], down_bias, part == 0, expert, outputs[:, None], DOWN, LAYER
+        )
         inside = live[None, :] & below(outputs, DOWN.rows, PLAN.down_rows)[:, None]
         tl.store(targets[None, :] + outputs[:, None], narrow(partial, targets.dtype.element_ty), inside)
 
@@ -126,7 +117,6 @@ def _one_kernel(
 ) -> None:
     SLICES: tl.constexpr = (UP.rows + PLAN.slice - 1) // PLAN.slice
     owner, part = block_position(UP, PLAN)
-    prefetch_likely_work(w13, tokens, UP, LAYER, PLAN)
     wait_for_inputs()
     start_next_kernel()
 

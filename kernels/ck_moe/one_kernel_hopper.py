@@ -11,10 +11,10 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ck_moe.assignment import block_position, find_expert, prefetch_likely_work, read_routes, read_weights, take_slots
+from ck_moe.assignment import block_position, find_expert, read_routes, read_weights, take_slots
 from ck_moe.epilogues import finish_down, finish_up
 from ck_moe.hopper import allocate_barriers, allocate_blocks, describe_rows, load_weights, sync_warps
-from ck_moe.layout import PANEL, swap_digits
+from ck_moe.layout import PANEL, expert_matrix, prefetch_rows, swap_digits
 from ck_moe.plans import OneKernelPlan
 from ck_moe.primitives import below, start_next_kernel, wait_for_inputs
 from ck_moe.weights import Experts
@@ -37,7 +37,7 @@ def _request_up(
     BLOCKS: gl.constexpr = PLAN.up_depth // 64
     STEPS: gl.constexpr = (UP.depth + PLAN.up_depth - 1) // PLAN.up_depth
     ROWS: gl.constexpr = PLAN.slice * UP.halves
-    stage = step % PLAN.stages
+    stage = step % PLAN.up_stages
     mbarrier.expect(filled.index(stage), (ROWS + PLAN.tokens) * PLAN.up_depth * 2)
     for i in gl.static_range(BLOCKS):
         k, block = step % STEPS * PLAN.up_depth + i * 64, stage * BLOCKS + i
@@ -60,25 +60,23 @@ def _request_down(
 
 
 @gluon.jit
-def _multiply_up(
-    ring: gl.tuple, turn: gl.tuple, UP: gl.constexpr, PLAN: gl.constexpr, MMA: gl.constexpr
-) -> gl.tensor:
+def _multiply_up(ring: gl.tuple, turn: gl.tuple, UP: gl.constexpr, PLAN: gl.constexpr, MMA: gl.constexpr) -> gl.tensor:
     _, _, token_blocks, weight_blocks, filled = ring
     expert, part, current, passes = turn
     BLOCKS: gl.constexpr = PLAN.up_depth // 64
     STEPS: gl.constexpr = (UP.depth + PLAN.up_depth - 1) // PLAN.up_depth
     product = gl.zeros((PLAN.slice * UP.halves, PLAN.tokens), gl.float32, MMA)
     for step in range(current * STEPS, (current + 1) * STEPS):
-        stage = step % PLAN.stages
-        mbarrier.wait(filled.index(stage), step // PLAN.stages & 1)
+        stage = step % PLAN.up_stages
+        mbarrier.wait(filled.index(stage), step // PLAN.up_stages & 1)
         running = hopper.warpgroup_mma_init(product)
         for i in gl.static_range(BLOCKS):
             tokens = token_blocks.index(stage * BLOCKS + i).permute((1, 0))
             running = hopper.warpgroup_mma(weight_blocks.index(stage * BLOCKS + i), tokens, running, is_async=True)
         product = hopper.warpgroup_mma_wait(0, (running,))
-        if step + PLAN.stages < passes * STEPS:
+        if step + PLAN.up_stages < passes * STEPS:
             sync_warps()
-            _request_up(ring, step + PLAN.stages, expert, part, UP, PLAN)
+            _request_up(ring, step + PLAN.up_stages, expert, part, UP, PLAN)
     return product
 
 
@@ -151,7 +149,6 @@ def one_kernel(
     up_blocks: tma.tensor_descriptor,
     down_blocks: tma.tensor_descriptor,
     w13: gl.tensor,
-    w2: gl.tensor,
     up_bias: gl.tensor,
     down_bias: gl.tensor,
     routed_weights: gl.tensor,
@@ -171,21 +168,24 @@ def one_kernel(
     TOP_K_BLOCK: gl.constexpr,
 ) -> None:
     SLICES: gl.constexpr = (UP.rows + PLAN.slice - 1) // PLAN.slice
-    UP_BLOCKS: gl.constexpr = PLAN.stages * PLAN.up_depth // 64
+    UP_BLOCKS: gl.constexpr = PLAN.up_stages * PLAN.up_depth // 64
     UP_STEPS: gl.constexpr = (UP.depth + PLAN.up_depth - 1) // PLAN.up_depth
     DOWN_STEPS: gl.constexpr = (DOWN.rows + PLAN.down_rows - 1) // PLAN.down_rows
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [PLAN.warps, 1], [16, PLAN.tokens, 16])
     # A warp for each token's logits; ready-made ids are few enough for every warp to hold 16 tokens' worth.
     ROUTES: gl.constexpr = gl.BlockedLayout([1, 1], [16, 2] if ROUTING is None else [1, 32], [PLAN.warps, 1], [1, 0])
     up_stages = allocate_blocks(x, UP_BLOCKS), allocate_blocks(up_blocks, UP_BLOCKS)
-    up_ring = x, up_blocks, up_stages[0], up_stages[1], allocate_barriers(PLAN.stages, 1)
+    up_ring = x, up_blocks, up_stages[0], up_stages[1], allocate_barriers(PLAN.up_stages, 1)
     down_stages = allocate_blocks(down_blocks, PLAN.down_stages * ((PLAN.slice + 63) // 64))
     down_ring = down_blocks, down_stages, allocate_barriers(PLAN.down_stages, 1)
     activated = gl.allocate_shared_memory(x.dtype, [PLAN.tokens, PLAN.slice], down_blocks.layout)
     hopper.fence_async_shared()
     sync_warps()
     owner, part = block_position(UP, PLAN)
-    prefetch_likely_work(w13, tokens, UP, LAYER, PLAN)
+    # With this many slots nearly every expert has work, so its weights need not wait for the routing.
+    ROWS: gl.constexpr = PLAN.slice * UP.halves
+    likely = tokens * LAYER.top_k >= 2 * LAYER.global_experts
+    prefetch_rows(expert_matrix(w13, owner, UP), part * ROWS, likely, UP, ROWS, PLAN.prefetch)
     wait_for_inputs()
     start_next_kernel()
 
@@ -195,7 +195,7 @@ def one_kernel(
     place = gl.arange(0, TOP_K_BLOCK, gl.SliceLayout(0, ROUTES))[None, :]
     choice = read_routes(routes, router, token, column, place, tokens, ROUTING, LAYER)
     expert, mine, passes = find_expert(choice[0], expert_map, owner, token, place, tokens, LAYER)
-    for step in range(gl.minimum(PLAN.stages, passes * UP_STEPS)):
+    for step in range(gl.minimum(PLAN.up_stages, passes * UP_STEPS)):
         _request_up(up_ring, step, expert, part, UP, PLAN)
     for step in range(gl.minimum(PLAN.down_stages, passes * DOWN_STEPS)):
         _request_down(down_ring, step, expert, part, DOWN, PLAN)
@@ -210,4 +210,6 @@ def one_kernel(
         hopper.fence_async_shared()
         sync_warps()
         targets = parts + (slot * SLICES + part).to(gl.int64) * DOWN.rows
-        _multiply_down(down_ring, activated, targets, slot >= 0, routing_weight, down_bias, turn, DOWN, LAYER, PLAN, MMA)
+        _multiply_down(
+            down_ring, activated, targets, slot >= 0, routing_weight, down_bias, turn, DOWN, LAYER, PLAN, MMA
+        )

@@ -39,15 +39,6 @@ def prefetch(pointer: tl.tensor, size: tl.tensor) -> None:
 
 
 @triton.jit
-def prefetch_once(pointer: tl.tensor, size: tl.tensor) -> None:
-    tl.inline_asm_elementwise(
-        """{.reg .pred p; .reg .b32 t; .reg .b64 q; mov.u32 t, %tid.x; and.b32 t, t, 127; setp.eq.u32 p, t, 0; setp.gt.and.s32 p, $2, 0, p;
-        createpolicy.fractional.L2::evict_first.b64 q, 1.0;
-        @p cp.async.bulk.prefetch.L2.global.L2::cache_hint [$1], $2, q;} // $0""",
-        "=r,l,r", [pointer.to(tl.int64), size], tl.int32, False, 1)
-
-
-@triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
     if INTERPRETED and x.dtype == tl.bfloat16:  # its own conversion is slow and mangles subnormals
         x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
@@ -68,6 +59,14 @@ def dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor) -> tl.tensor:
     if INTERPRETED:  # it would multiply the bit patterns of bf16
         a, b = widen(a), widen(b)
     return tl.dot(a, b, accumulator, input_precision="ieee" if a.dtype == tl.float32 else None)
+
+
+@triton.jit
+def settle(product: tl.tensor) -> tl.tensor:
+    """Make a loop wait for its dot. ptxas reuses the register operand of a wgmma left in flight, giving wrong sums."""
+    if not INTERPRETED and cuda_capability_geq(9):
+        product = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [product], tl.float32, True, 1)
+    return product
 
 
 @triton.jit

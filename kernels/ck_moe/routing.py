@@ -74,7 +74,9 @@ class Routing:
 
     def check(self, num_experts: int) -> RoutingRule:
         """Raise ValueError with the reason if this routing cannot run over `num_experts`."""
-        rule = _rule(num_experts, self.top_k, self.scoring, self.renormalize, self.num_groups, self.top_groups, self.scale)
+        rule = _rule(
+            num_experts, self.top_k, self.scoring, self.renormalize, self.num_groups, self.top_groups, self.scale
+        )
         if self.bias is not None and (self.bias.shape != (num_experts,) or not self.bias.is_floating_point()):
             raise ValueError(f"bias must be {num_experts} floats, not {self.bias.dtype} {list(self.bias.shape)}")
         return rule

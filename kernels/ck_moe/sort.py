@@ -47,7 +47,9 @@ class SortBuffers(NamedTuple):
             scratch.take(torch.int32, 2),
         )
         chunked = slots > ONE_LAUNCH_SLOTS[-1]
-        return cls(result, scratch.take(torch.int32, 1 + triton.cdiv(slots, _CHUNK), _bins(experts)) if chunked else None)
+        return cls(
+            result, scratch.take(torch.int32, 1 + triton.cdiv(slots, _CHUNK), _bins(experts)) if chunked else None
+        )
 
 
 def _bins(experts: int) -> int:
@@ -85,7 +87,9 @@ def sort_slots(
     if tile < 1:
         raise ValueError(f"tile must be positive, not {tile}")
     if weights is not None and (weights.shape != ids.shape or weights.device != ids.device):
-        raise ValueError(f"weights must have the shape and device of ids, not {list(weights.shape)} on {weights.device}")
+        raise ValueError(
+            f"weights must have the shape and device of ids, not {list(weights.shape)} on {weights.device}"
+        )
     buffers = SortBuffers.take(Scratch(ids.device), ids.numel(), num_experts, tile, weights is not None)
     weights, expert_map = (None if tensor is None else dense(tensor) for tensor in (weights, expert_map))
     return sort_into(buffers, dense(ids), weights, expert_map, num_experts, tile)
@@ -161,20 +165,20 @@ def _scan_kernel(counts: tl.tensor, chunks: tl.tensor, BINS: tl.constexpr, EXPER
 
 
 @triton.jit
-def _write_tiles(totals: tl.tensor, tiles: tl.tensor, live_tiles: tl.tensor, TILE: tl.constexpr) -> None:
+def _write_tiles(totals: tl.tensor, tiles: tl.tensor, live_tiles: tl.tensor, tile: tl.tensor) -> None:
     expert = tl.arange(0, totals.shape[0])
-    needed = (totals + TILE - 1) // TILE
+    needed = (totals + tile - 1) // tile
     first_slot = tl.cumsum(totals, 0) - totals
     first_tile = tl.cumsum(needed, 0) - needed
     for i in range(tl.max(needed)):
         entry = tiles + (first_tile + i).to(tl.int64) * 3
         tl.store(entry, expert, i < needed)
-        tl.store(entry + 1, first_slot + i * TILE, i < needed)
-        tl.store(entry + 2, tl.minimum(totals - i * TILE, TILE), i < needed)
+        tl.store(entry + 1, first_slot + i * tile, i < needed)
+        tl.store(entry + 2, tl.minimum(totals - i * tile, tile), i < needed)
     tl.store(live_tiles, tl.sum(needed))
 
 
-@triton.jit(do_not_specialize=["slots"])
+@triton.jit(do_not_specialize=["slots", "tile"])
 def _place_kernel(
     ids: tl.tensor,
     expert_map: tl.tensor,
@@ -189,7 +193,7 @@ def _place_kernel(
     tiles: tl.tensor,
     live_tiles: tl.tensor,
     claimed: tl.tensor,
-    TILE: tl.constexpr,
+    tile: tl.tensor,
     OWN: tl.constexpr,
     OTHERS: tl.constexpr,
 ) -> None:
@@ -201,7 +205,7 @@ def _place_kernel(
             totals = _histogram(_experts_of(ids, expert_map, tl.arange(0, OTHERS), slots, GLOBAL, LOCAL), BINS)
         else:
             totals = tl.load(counts + tl.arange(0, BINS))
-        _write_tiles(totals, tiles, live_tiles, TILE)
+        _write_tiles(totals, tiles, live_tiles, tile)
         tl.store(claimed + tl.arange(0, 2), 0)
     else:
         first_own = (tl.program_id(0) - 1) * OWN

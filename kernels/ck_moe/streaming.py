@@ -4,7 +4,7 @@ tensor-core instruction and a format can decode its weights in registers."""
 import triton
 import triton.language as tl
 
-from ck_moe.primitives import below, dot
+from ck_moe.primitives import below, dot, settle
 
 
 @triton.jit
@@ -41,10 +41,10 @@ def accumulate(
     live: tl.tensor,
     k: tl.tensor,
     W: tl.constexpr,
-    WIDTH: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """Add one step along the depth. `inputs` points at each token's row of WIDTH values."""
+    """Add one step along the depth. `inputs` points at each token's row."""
     across = tl.arange(0, BLOCK_K)[:, None]
-    tokens = tl.load(inputs[None, :] + across + k, live[None, :] & below(k + across, WIDTH, BLOCK_K), 0.0)
-    return dot(W.load_tile(matrix, rows, half, k, W, BLOCK_K), tokens, product)
+    tokens = tl.load(inputs[None, :] + across + k, live[None, :] & below(k + across, W.depth, BLOCK_K), 0.0)
+    product = dot(W.load_tile(matrix, rows, half, k, W, BLOCK_K), tokens, product)
+    return settle(product) if W.decodes else product

@@ -3,8 +3,6 @@
 import triton
 import triton.language as tl
 
-from ck_moe.layout import expert_matrix, prefetch_block
-
 
 @triton.constexpr_function
 def weight_blocks(stored_rows: int, block_rows: int) -> int:
@@ -28,12 +26,3 @@ def load_work(
         tile, block = first + step % height, step // height
     entry, real = tiles + tile * 3, work < live_tiles * BLOCKS
     return tl.load(entry, real, 0), tl.load(entry + 1, real, 0), tl.load(entry + 2, real, 0), block
-
-
-@triton.jit
-def prefetch_first_work(weights: tl.tensor, W: tl.constexpr, LAYER: tl.constexpr, PLAN: tl.constexpr) -> None:
-    """While the kernel before this one finishes, guess that each expert has one tile and start on its weights."""
-    BLOCKS: tl.constexpr = weight_blocks(W.stored_rows, PLAN.rows)
-    expert, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
-    matrix = expert_matrix(weights, expert, W)
-    prefetch_block(matrix, block * PLAN.rows, 0, expert < LAYER.experts, W, PLAN.rows, PLAN.prefetch // PLAN.rows)

@@ -1,0 +1,90 @@
+"""A plan for any problem that has no tuned table. The thresholds come from timings on an H100."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import triton
+
+from ck_moe.plans import GemmPlan, GroupedPlan, OneKernelPlan, Plan, Problem, find_fault
+
+# Past this, the uneven finish of the one-kernel form's large blocks costs more than the launches that it saves.
+_ONE_KERNEL_BYTES = 330e6
+_SHORT_GROUP = 20  # tokens for each expert that the portable GEMM streams at the speed of memory
+_MEMORY_BOUND_GROUP = 96
+
+
+@dataclass(frozen=True)
+class _Load:
+    """What uniform routing puts on this rank."""
+
+    tokens: int
+    active_experts: float
+    group: float  # tokens for each active expert
+
+    @classmethod
+    def expected(cls, problem: Problem, tokens: int) -> "_Load":
+        chance = min(1.0, problem.top_k / problem.global_experts)
+        active = 1 - (1 - chance) ** tokens
+        return cls(tokens, max(1.0, problem.experts * active), tokens * chance / active)
+
+
+def guess_plan(problem: Problem, tokens: int) -> Plan:
+    """The first candidate that can run; the last ones fit any GPU."""
+    return next(plan for plan in _candidates(problem, _Load.expected(problem, tokens)) if not find_fault(plan, problem))
+
+
+def _candidates(problem: Problem, load: _Load) -> Iterator[Plan]:
+    if problem.device.arch == "interpreter":
+        yield _interpreted(problem, load)
+    expert_bytes = (2 + problem.gated) * problem.hidden * problem.intermediate * problem.dtype.itemsize
+    if load.tokens == 1 or (load.tokens <= 16 and load.active_experts * expert_bytes <= _ONE_KERNEL_BYTES):
+        yield from _one_kernel(problem, load)
+    if load.group > _SHORT_GROUP:
+        down_rows, up_rows = problem.hidden, problem.intermediate * (1 + problem.gated)
+        up = _hopper_gemm(problem, load, up_rows)
+        prefetch = 65536 if load.group <= _MEMORY_BOUND_GROUP else 0
+        yield GroupedPlan(128, replace(up, prefetch=prefetch), _hopper_gemm(problem, load, down_rows))
+    tile = min(128, max(16, triton.next_power_of_2(round(1.6 * load.group))))
+    deepest = GemmPlan(128, 64, band=8) if tile > 32 else GemmPlan(128 if tile * problem.hidden > 100_000 else 64, 128)
+    for gemm in (deepest, GemmPlan(64, 64, stages=2), GemmPlan(64, 32, stages=2)):
+        yield GroupedPlan(tile, gemm, gemm)
+
+
+def _one_kernel(problem: Problem, load: _Load) -> Iterator[OneKernelPlan]:
+    """The widest slice that still gives most multiprocessors a block: it leaves the fewest partial sums."""
+    processors, routed = problem.device.processors, next((n for n in (1, 4) if load.tokens <= n), 0)
+
+    def blocks(width: int) -> float:
+        return load.active_experts * triton.cdiv(problem.intermediate, width)
+
+    widths = [width for width in (128, 64) if blocks(width) >= 0.7 * processors] + [32, 64]
+    for width in widths:
+        # Blocks must all be resident at once; a block that has a multiprocessor to itself can keep more in flight.
+        crowded, lonely = blocks(width) > processors, blocks(width) <= processors / 2
+        stages = 2 if crowded else 3
+        depth = 64 if width > 32 else 256 if lonely else 128
+        rows = max(64, min(256, (8192 if crowded or width == 64 else 16384) // width))
+        prefetch = 8192 if load.group > 2 else 0
+        plan = OneKernelPlan(16, width, depth, stages, rows, stages, 4, routed, prefetch, "hopper")
+        yield from (plan, replace(plan, up_depth=64, up_stages=stages * depth // 64))
+    routed = 4 if routed else 0
+    yield OneKernelPlan(16, max(64, widths[0]), 64, 3, 128, 3, 4, routed)
+    yield OneKernelPlan(16, 32, 64, 2, 64, 2, 4, routed)
+
+
+def _hopper_gemm(problem: Problem, load: _Load, weight_rows: int) -> GemmPlan:
+    blocks = triton.cdiv(weight_rows, 256)
+    waves = load.active_experts * max(1.0, load.group / 128 + 0.5) * blocks / problem.device.processors
+    memory_bound = load.group <= _MEMORY_BOUND_GROUP
+    narrow = weight_rows <= 128 or waves < (8 if memory_bound else 2)  # finer work evens out the last wave
+    band = 8 if blocks >= 12 and not memory_bound else 1
+    return GemmPlan(128 if narrow else 256, 64, 6 if narrow else 4, blocks=1, band=band, pipeline="hopper")
+
+
+def _interpreted(problem: Problem, load: _Load) -> Plan:
+    """The interpreter pays for each block and step, and little for their size."""
+    hidden, inner = (min(256, max(32, triton.next_power_of_2(n))) for n in (problem.hidden, problem.intermediate))
+    if load.tokens <= 16:
+        return OneKernelPlan(16, inner, hidden, 1, hidden, 1, routed_tokens=4)
+    up = GemmPlan(min(256, inner * (1 + problem.gated)), hidden, stages=1, blocks=1)
+    return GroupedPlan(64, up, GemmPlan(hidden, inner, stages=1, blocks=1))

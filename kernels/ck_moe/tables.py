@@ -1,0 +1,94 @@
+"""Tuned tables: JSON files of plans, found by a name made from the GPU and the problem. See docs/tables.md."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any, TypeVar
+
+import ck_moe_configs
+from ck_moe.plans import GemmPlan, GroupedPlan, OneKernelPlan, Plan, Problem, find_fault
+
+VERSION = 1
+SHIPPED = Path(ck_moe_configs.__file__).parent
+
+# Pairs of (most tokens, plan), ascending. The last plan also takes all larger counts.
+Schedule = tuple[tuple[int, Plan], ...]
+_Record = TypeVar("_Record", OneKernelPlan, GemmPlan, GroupedPlan)
+
+
+def table_name(problem: Problem) -> str:
+    gpu, weights = f"{problem.device.arch}x{problem.device.processors}", f"{8 * problem.dtype.itemsize}bit"
+    spread = "" if problem.global_experts == problem.experts else f"of{problem.global_experts}"
+    shape = f"e{problem.experts}{spread}-k{problem.top_k}-h{problem.hidden}-i{problem.intermediate}"
+    return f"{gpu}-{weights}-{shape}{'' if problem.gated else '-nogate'}.json"
+
+
+def find_table(problem: Problem) -> Path | None:
+    folders = [SHIPPED]
+    if own := os.environ.get("VLLM_CK_MOE_CONFIGS"):
+        folders.insert(0, Path(own).expanduser())
+        if not folders[0].is_dir():
+            raise ValueError(f"VLLM_CK_MOE_CONFIGS={own} is not a folder")
+    return next((path for folder in folders if (path := folder / table_name(problem)).exists()), None)
+
+
+def read_table(path: Path, problem: Problem) -> Schedule:
+    try:
+        return _parse(json.loads(path.read_bytes()), problem)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"tuned table {path}: {error}") from error
+
+
+def format_table(schedule: Schedule) -> str:
+    rows = (
+        {"up_to": most, "one_kernel" if isinstance(plan, OneKernelPlan) else "grouped": dataclasses.asdict(plan)}
+        for most, plan in schedule
+    )
+    return f'{{"version": {VERSION}, "plans": [\n  ' + ",\n  ".join(map(json.dumps, rows)) + "\n]}\n"
+
+
+def _parse(table: Any, problem: Problem) -> Schedule:
+    if not isinstance(table, dict) or "version" not in table:
+        raise ValueError("it has no version")
+    if table["version"] != VERSION:
+        raise ValueError(f"it has version {table['version']!r}, and this release reads version {VERSION}")
+    if not isinstance(table.get("plans"), list) or not table["plans"]:
+        raise ValueError("it has no list of plans")
+    schedule: list[tuple[int, Plan]] = []
+    for number, row in enumerate(table["plans"], 1):
+        try:
+            schedule.append(_parse_row(row, problem, schedule[-1][0] if schedule else 0))
+        except ValueError as error:
+            raise ValueError(f"plan {number}: {error}") from error
+    if isinstance(schedule[-1][1], OneKernelPlan):
+        raise ValueError("the last plan takes all larger batches, so it must be grouped")
+    return tuple(schedule)
+
+
+def _parse_row(row: Any, problem: Problem, previous: int) -> tuple[int, Plan]:
+    if not isinstance(row, dict) or set(row) not in ({"up_to", "one_kernel"}, {"up_to", "grouped"}):
+        raise ValueError("it must hold up_to and either one_kernel or grouped")
+    most = row["up_to"]
+    if type(most) is not int or most <= previous:
+        raise ValueError(f"up_to must be a whole number above {previous}, not {most!r}")
+    plan: Plan = _record(GroupedPlan, row["grouped"]) if "grouped" in row else _record(OneKernelPlan, row["one_kernel"])
+    if fault := find_fault(plan, problem):
+        raise ValueError(fault)
+    if isinstance(plan, OneKernelPlan) and most > plan.tokens:
+        raise ValueError(f"its token tile of {plan.tokens} cannot take up to {most} tokens")
+    return most, plan
+
+
+def _record(kind: type[_Record], settings: Any) -> _Record:
+    if not isinstance(settings, dict):
+        raise ValueError(f"expected an object, not {settings!r}")
+    types = {field.name: field.type for field in dataclasses.fields(kind)}
+    values: dict[str, Any] = {}
+    for name, value in settings.items():
+        if name not in types:
+            raise ValueError(f"unknown setting {name!r}")
+        values[name] = _record(GemmPlan, value) if types[name] is GemmPlan else value
+        if type(values[name]) is not types[name]:
+            raise ValueError(f"{name} cannot be {value!r}")
+    return kind(**values)
