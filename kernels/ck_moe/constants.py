@@ -10,21 +10,26 @@ class CompileTime:
     """Marks such a record. Triton keys its cache on the repr, so kernels may read fields but not properties."""
 
 
-class _Constants:
-    """Triton's compiler cannot use a bare Python number as a shape, so every attribute comes back as a constexpr."""
+class _Constants(str):
+    """Triton's compiler cannot use a bare Python number as a shape, so every attribute comes back as a constexpr.
 
-    def __init__(self, record: CompileTime) -> None:
-        self._record = record
-        self.cache_key = getattr(record, "cache_key", repr(record))
+    It is a str because Triton's compile hooks, which vLLM installs, write each constexpr as JSON. So no field of a
+    record may share its name with a method of str.
+    """
+
+    _record: CompileTime
+    cache_key: str
+
+    def __new__(cls, record: CompileTime) -> "_Constants":
+        self = super().__new__(cls, repr(record))
+        self._record, self.cache_key = record, getattr(record, "cache_key", repr(record))
+        return self
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         value = getattr(self._record, name)
         return tl.constexpr(as_constants(value) if isinstance(value, CompileTime) else value)
-
-    def __repr__(self) -> str:
-        return repr(self._record)
 
 
 as_constants = functools.cache(_Constants)

@@ -1,8 +1,8 @@
 """The grouped GEMM for 16-bit weights on Hopper, in Gluon. It computes what `grouped._grouped_kernel` does.
 
-One warpgroup fills a ring of shared-memory stages: by TMA, or by cp.async where rows are gathered. Two others each
-multiply half of the token tile. Here tokens are the MMA's rows, so a short tile leaves one warpgroup idle and costs half.
-A tile's results wait in registers and are stored bit by bit while the next tile is multiplied.
+One warpgroup claims work and fills a ring of shared-memory stages: by TMA, or by cp.async where rows are gathered.
+Two others each multiply half of the token tile. Tokens are the MMA's rows here, so a short tile leaves one of them
+idle and costs about half. A tile's results wait in registers, and are stored while the next tile is multiplied.
 """
 
 from typing import Any

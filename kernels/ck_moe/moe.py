@@ -166,7 +166,8 @@ def _run(
     if isinstance(plan, OneKernelPlan):
         run_one_kernel(x, experts, weights, ids, expert_map, routed_inside, buffers.parts, layer, plan)
     else:
-        assert buffers.sort is not None and buffers.activated is not None
+        assert buffers.sort is not None
+        assert buffers.activated is not None
         order = sort_into(buffers.sort, ids, weights, expert_map, problem.experts, plan.tile)
         up = x, experts.w13, experts.w13_bias, buffers.activated, order, experts.up_layout
         run_grouped(*up, layer, plan.up, plan.tile, is_up=True)
