@@ -8,7 +8,7 @@ import triton
 from ck_moe.plans import GemmPlan, GroupedPlan, OneKernelPlan, Plan, Problem, find_fault
 
 # Past this, the uneven finish of the one-kernel form's large blocks costs more than the launches that it saves.
-_ONE_KERNEL_BYTES = 330e6
+_ONE_KERNEL_BYTES = 400e6
 _SHORT_GROUP = 20  # tokens for each expert that the portable GEMM streams at the speed of memory
 _MEMORY_BOUND_GROUP = 96
 
@@ -39,13 +39,13 @@ def _candidates(problem: Problem, load: _Load) -> Iterator[Plan]:
     expert_bytes = (2 + problem.gated) * problem.hidden * problem.intermediate * problem.dtype.itemsize
     if load.tokens == 1 or (load.tokens <= 16 and load.active_experts * expert_bytes <= _ONE_KERNEL_BYTES):
         yield from _one_kernel(problem, load)
-    if load.group > _SHORT_GROUP:
+    if load.group > _SHORT_GROUP or (load.group >= _SHORT_GROUP / 2 and load.tokens > 256):
         down_rows, up_rows = problem.hidden, problem.intermediate * (1 + problem.gated)
         up = _hopper_gemm(problem, load, up_rows)
         prefetch = 65536 if load.group <= _MEMORY_BOUND_GROUP else 0
         yield GroupedPlan(128, replace(up, prefetch=prefetch), _hopper_gemm(problem, load, down_rows))
     tile = min(128, max(16, triton.next_power_of_2(round(1.6 * load.group))))
-    deepest = GemmPlan(128, 64, band=8) if tile > 32 else GemmPlan(128 if tile * problem.hidden > 100_000 else 64, 128)
+    deepest = GemmPlan(128, 64, band=8) if tile > 32 else GemmPlan(128 if problem.hidden > 2048 else 64, 128)
     for gemm in (deepest, GemmPlan(64, 64, stages=2), GemmPlan(64, 32, stages=2)):
         yield GroupedPlan(tile, gemm, gemm)
 
@@ -64,8 +64,9 @@ def _one_kernel(problem: Problem, load: _Load) -> Iterator[OneKernelPlan]:
         stages = 2 if crowded else 3
         depth = 64 if width > 32 else 256 if lonely else 128
         rows = max(64, min(256, (8192 if crowded or width == 64 else 16384) // width))
+        down_stages = 4 if lonely and width == 32 else 3 if width == 128 else stages
         prefetch = 8192 if load.group > 2 else 0
-        plan = OneKernelPlan(16, width, depth, stages, rows, stages, 4, routed, prefetch, "hopper")
+        plan = OneKernelPlan(16, width, depth, stages, rows, down_stages, 4, routed, prefetch, "hopper")
         yield from (plan, replace(plan, up_depth=64, up_stages=stages * depth // 64))
     routed = 4 if routed else 0
     yield OneKernelPlan(16, max(64, widths[0]), 64, 3, 128, 3, 4, routed)
