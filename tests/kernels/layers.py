@@ -131,9 +131,11 @@ class Layer:
 def poisoned_call(op, x, experts, scores, choice, expert_map=None, *, plan=None, **options):
     """Call `fused_experts` or `fused_moe` on poisoned buffers, and see that it writes nowhere else."""
     top_k = choice.top_k if isinstance(choice, ck_moe.Routing) else choice.shape[1]
+    problem = experts.problem(top_k, None if expert_map is None else len(expert_map))
     if plan is None:
-        size = ck_moe.workspace_bytes(experts.problem(top_k, None if expert_map is None else len(expert_map)), len(x))
+        size = ck_moe.workspace_bytes(problem, len(x))
     else:
+        plan = plans.fitted(plan, problem)
         size = plans.ample_workspace_bytes(plan, len(x) * top_k, experts.hidden, experts.intermediate)
     workspace, output = Poisoned(size, x.device), Poisoned(x.nbytes, x.device)
     out = output.bytes.view(x.dtype).view(x.shape)

@@ -51,18 +51,23 @@ class MetaLayer:
         with recording(device):
             self.problem = self.experts.problem(top_k, self.width)
 
+    def launches(self, tokens, **options):
+        if self.loaded:
+            options.update(expert_map=meta(self.width, dtype=torch.int32), padding=meta(tokens, dtype=torch.bool))
+        with recording(self.device) as launches:
+            x, logits = meta(tokens, self.experts.hidden), meta(tokens, self.width)
+            ck_moe.fused_moe(x, self.experts, logits, self.routing, **options)
+        return launches
+
     def kernels(self, tokens, plan=None):
         """What Triton makes of each launch of one call."""
-        options = {"expert_map": meta(self.width, dtype=torch.int32), "padding": meta(tokens, dtype=torch.bool)}
-        with recording(self.device) as launches:
-            inputs = meta(tokens, self.experts.hidden), self.experts, meta(tokens, self.width), self.routing
-            ck_moe.fused_moe(*inputs, plan=plan, **(options if self.loaded else {}))
+        launches = self.launches(tokens, plan=plan)
         return [(each.kernel, each.kernel.warmup(*each.args, grid=each.grid, **each.options)) for each in launches]
 
 
 def compile_kernels(device):
     """The most shared memory that each kernel takes, over the library's own plans and the tests' forced ones."""
-    layer = MetaLayer(device, 32, 4, 2880, 720, loaded=True)
+    layer = MetaLayer(device, 32, 4, 2880, 688, loaded=True)
     last_of_each = {ck_moe.choose_plan(layer.problem, tokens): tokens for tokens in range(1, MOST_TOKENS + 1)}
     calls = [(tokens, None) for tokens in last_of_each.values()] + [(1, plans.ONE_KERNEL), (MOST_TOKENS, plans.GROUPED)]
     if device.is_hopper:

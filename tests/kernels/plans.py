@@ -1,9 +1,11 @@
 """Everything that the tests know of a plan's fields."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from ck_moe.plans import GemmPlan, GroupedPlan, OneKernelPlan
+from ck_moe.plans import GemmPlan, GroupedPlan, OneKernelPlan, find_fault
 from ck_moe.sort import ONE_LAUNCH_SLOTS
 
 SORT_EDGES = ONE_LAUNCH_SLOTS  # slot counts after which the sort changes kernel; past the last, it works in chunks
@@ -12,7 +14,11 @@ ONE_KERNEL_TOKENS = 16
 
 
 def one_kernel(slice, tokens=ONE_KERNEL_TOKENS, **options):
-    return OneKernelPlan(tokens=tokens, slice=slice, routed_tokens=ROUTED_INSIDE, prefetch=4096, **options)
+    return OneKernelPlan(tokens=tokens, slice=slice, routed_tokens=ROUTED_INSIDE, **options)
+
+
+def hopper_one_kernel(slice, **options):
+    return one_kernel(slice, prefetch=4096, pipeline="hopper", **options)
 
 
 def hopper_grouped(tile, rows):
@@ -22,9 +28,9 @@ def hopper_grouped(tile, rows):
 
 ONE_KERNEL = one_kernel(64)
 ONE_KERNEL_UNSLICED = one_kernel(128, tokens=64)
-GROUPED = GroupedPlan(16, GemmPlan(rows=128, prefetch=4096), GemmPlan(rows=128, blocks=1, band=2))
+GROUPED = GroupedPlan(16, GemmPlan(rows=128), GemmPlan(rows=128, blocks=1, band=2))
 GROUPED_WIDE = GroupedPlan(128, GemmPlan(rows=128, warps=8, blocks=1, band=4), GemmPlan(rows=128, warps=8))
-HOPPER_ONE_KERNEL = one_kernel(64, pipeline="hopper")
+HOPPER_ONE_KERNEL = hopper_one_kernel(64)
 HOPPER_GROUPED = hopper_grouped(128, 256)
 
 # Each Hopper plan, a portable plan that rounds at the same points, and a token count that takes it through many tiles.
@@ -32,9 +38,9 @@ HOPPER_TWINS = {
     "grouped-128x256": (HOPPER_GROUPED, GROUPED_WIDE, 6001),
     "grouped-256x128": (hopper_grouped(256, 128), GROUPED_WIDE, 6001),
     "grouped-128x128": (hopper_grouped(128, 128), GROUPED_WIDE, 6001),
-    "one-kernel-32": (one_kernel(32, up_depth=128, down_rows=256, pipeline="hopper"), ONE_KERNEL, ONE_KERNEL_TOKENS),
+    "one-kernel-32": (hopper_one_kernel(32, up_depth=128, down_rows=256), ONE_KERNEL, ONE_KERNEL_TOKENS),
     "one-kernel-64": (HOPPER_ONE_KERNEL, ONE_KERNEL, ONE_KERNEL_TOKENS),
-    "one-kernel-128": (one_kernel(128, pipeline="hopper"), ONE_KERNEL, ONE_KERNEL_TOKENS),
+    "one-kernel-128": (hopper_one_kernel(128), ONE_KERNEL, ONE_KERNEL_TOKENS),
 }
 
 _IS_HOPPER = torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
@@ -49,6 +55,11 @@ PATHS = [
     pytest.param(HOPPER_ONE_KERNEL, id="hopper-one-kernel", marks=ON_HOPPER),
     *GROUPED_PATHS,
 ]
+
+
+def fitted(plan, problem):
+    """The Hopper one-kernel form needs a slice that divides the intermediate size."""
+    return replace(plan, slice=32) if plan == HOPPER_ONE_KERNEL and find_fault(plan, problem) else plan
 
 
 def ample_workspace_bytes(plan, slots, hidden, intermediate):

@@ -126,6 +126,7 @@ def test_a_refused_shuffle_in_place_changes_nothing(device):
         ("out", {"out": bf16(128, 4).T}),
         ("workspace", {"workspace": int32(16)}),
         ("workspace", {"workspace": int32(2**10, 2**10)}),
+        ("power of two", {"plan": plans.one_kernel(48)}),
         ("plan", {"x": bf16(99, 128), "ids": int32(99, 2), "weights": bf16(99, 2), "plan": plans.ONE_KERNEL}),
     ],
 )

@@ -43,16 +43,27 @@ def test_wide_token_tiles(device, plan, tokens):
     layer.check(*layer.batch(tokens), plan=plan)
 
 
-@pytest.mark.parametrize(
-    ("hidden", "intermediate"), [(80, 176), (176, 88), (2688, 80), (2880, 232), (128, 704), (224, 2880), (75, 360)]
-)
+@pytest.mark.parametrize(("hidden", "intermediate"), [(96, 176), (2688, 80), (2880, 232), (128, 704), (224, 2880)])
 def test_sizes_that_no_tile_divides(device, plan, hidden, intermediate):
     layer = Layer.random(device, 2, hidden, intermediate, activation="swigluoai", bias=True)
     layer.check(*layer.batch(3), plan=plan)
 
 
+@pytest.mark.parametrize(("hidden", "intermediate"), [(80, 88), (176, 224)])
+def test_hidden_sizes_that_leave_part_of_a_row_group(device, grouped_plan, hidden, intermediate):
+    layer = Layer.random(device, 2, hidden, intermediate, bias=True)
+    layer.check(*layer.batch(3), plan=grouped_plan)
+
+
+@pytest.mark.parametrize(("hidden", "intermediate"), [(80, 88), (75, 361)])
+def test_the_library_finds_a_plan_for_sizes_that_the_hopper_kernels_refuse(device, hidden, intermediate):
+    layer = Layer.random(device, 2, hidden, intermediate, bias=True)
+    for tokens in (1, 70):
+        layer.check(*layer.batch(tokens))
+
+
 def test_gate_only_with_odd_sizes_and_biases(device, plan):
-    layer = Layer.random(device, 3, 176, 80, activation="gelu_no_mul", bias=True)
+    layer = Layer.random(device, 3, 160, 176, activation="gelu_no_mul", bias=True)
     layer.check(*layer.batch(6), plan=plan)
 
 
@@ -136,8 +147,8 @@ def test_any_ids_with_repeats_and_gaps(device, plan, ids):
 @given(st.data())
 def test_random_shapes(device, plan, data):
     torch.manual_seed(0)
-    experts, hidden, intermediate = (data.draw(st.integers(*span)) for span in ((1, 6), (24, 300), (24, 300)))
-    activation, bias = data.draw(st.sampled_from(["silu", "gelu_no_mul"])), data.draw(st.booleans())
-    layer = Layer.random(device, experts, hidden, intermediate, activation=activation, bias=bias)
+    step = 32 if plan in (plans.HOPPER_ONE_KERNEL, plans.HOPPER_GROUPED) else 1
+    experts, hidden = data.draw(st.integers(1, 6)), step * data.draw(st.integers(32 // step, 320 // step))
+    layer = Layer.random(device, experts, hidden, data.draw(st.integers(24, 300)), bias=data.draw(st.booleans()))
     tokens, top_k = data.draw(st.integers(1, plans.ONE_KERNEL_TOKENS)), data.draw(st.integers(1, experts))
     layer.check(*layer.batch(tokens, top_k), plan=plan)

@@ -50,7 +50,7 @@ def test_slots_with_no_expert_add_nothing(device, plan):
 
 
 def test_unchosen_experts_may_hold_nan(device, plan):
-    layer = Layer.random(device, 3, 176, 80, activation="gelu_no_mul", bias=True)
+    layer = Layer.random(device, 3, 160, 176, activation="gelu_no_mul", bias=True)
     for tensor in (layer.w13, layer.w2, layer.w13_bias, layer.w2_bias):
         tensor[[0, 2]] = math.nan  # Whatever is read past expert 1's edges comes from these.
     layer.check(layer.input(2), torch.ones(2, 2, device=device), as_ids([[1, -1], [-1, 1]], device), plan=plan)

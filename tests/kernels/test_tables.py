@@ -1,0 +1,157 @@
+"""Tuned tables: which one applies, damaged ones, and every plan of those that ship."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+import ck_moe
+from ck_moe import Routing, reference, tables
+from ck_moe.launch import describe
+from ck_moe.schedule import schedule
+from tests.kernels import plans
+from tests.kernels.layers import Layer, assert_accurate, normal, poisoned_call
+from tests.kernels.offline import TARGETS
+
+H100, MI300 = TARGETS["sm90"][1], TARGETS["gfx942"][1]
+PROBLEM = ck_moe.Problem(8, 2, 128, 128, True, torch.bfloat16, 8, H100)
+SCHEDULE = ((3, plans.ONE_KERNEL), (9, plans.GROUPED), (10, plans.GROUPED_WIDE))
+
+
+@pytest.fixture
+def own_tables(tmp_path, monkeypatch):
+    """The user's folder of tables. The library reads each table once, so its memory is cleared around the test."""
+
+    def forget():
+        schedule.cache_clear()
+        ck_moe.workspace_bytes.cache_clear()
+
+    monkeypatch.setenv("VLLM_CK_MOE_CONFIGS", str(tmp_path))
+    forget()
+    yield tmp_path
+    forget()
+
+
+def test_a_users_table_is_named_and_run(own_tables, device):
+    layer = Layer.random(device)
+    problem = layer.prepare().problem(2)
+    path = own_tables / tables.table_name(problem)
+    path.write_text(tables.format_table(SCHEDULE))
+    assert ck_moe.plan_source(problem) == f"table {path}"
+    for tokens, row in ((3, 0), (4, 1), (9, 1), (10, 2), (11, 2)):
+        assert ck_moe.choose_plan(problem, tokens) == SCHEDULE[row][1]
+        layer.check(*layer.batch(tokens))
+
+
+def test_a_users_table_comes_before_a_shipped_one(own_tables, tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(tables, "SHIPPED", tmp_path_factory.mktemp("shipped"))
+    for folder in (tables.SHIPPED, own_tables):
+        (folder / tables.table_name(PROBLEM)).write_text(tables.format_table(SCHEDULE))
+        assert str(folder) in ck_moe.plan_source(PROBLEM)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"hidden": 256},
+        {"top_k": 4},
+        {"intermediate": 64},
+        {"experts": 16, "global_experts": 16},
+        {"global_experts": 16},
+        {"gated": False},
+        {"dtype": torch.float32},
+        {"device": replace(H100, processors=78)},  # an H20
+        {"device": replace(MI300, processors=132)},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_another_layer_or_gpu_does_not_get_the_table(own_tables, change):
+    (own_tables / tables.table_name(PROBLEM)).write_text(tables.format_table(SCHEDULE))
+    assert ck_moe.plan_source(replace(PROBLEM, **change)) == "rule of thumb"
+
+
+def table_of(*rows, version=tables.VERSION):
+    return json.dumps({"version": version, "plans": [*rows, {"up_to": 99, "grouped": {}}]}).encode()
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (b"", "Expecting value"),
+        (table_of()[:-3], "Expecting"),
+        (b"\x80\x81", "decode"),
+        (b"[]", "no version"),
+        (table_of(version=tables.VERSION + 1), "this release reads version"),
+        (b'{"version": 1, "plans": []}', "no list of plans"),
+        (b'{"version": 1, "plans": [{"up_to": 4, "one_kernel": {}}]}', "must be grouped"),
+        (table_of(7), "plan 1: it must hold up_to"),
+        (table_of({"up_to": 99, "grouped": {}}), "plan 2: up_to"),
+        (table_of({"up_to": "4", "grouped": {}}), "up_to"),
+        (table_of({"up_to": 17, "one_kernel": {"tokens": 16}}), "cannot take up to 17"),
+        (table_of({"up_to": 4, "grouped": {"tiles": 16}}), "unknown setting 'tiles'"),
+        (table_of({"up_to": 4, "grouped": {"tile": 16.0}}), "tile cannot be"),
+        (table_of({"up_to": 4, "grouped": {"tile": 24}}), "power of two"),
+        (table_of({"up_to": 4, "grouped": {"up": None}}), "expected an object"),
+        (table_of({"up_to": 4, "grouped": {"up": {"stages": 0}}}), "stages"),
+        (table_of({"up_to": 4, "grouped": {"up": {"pipeline": "ampere"}}}), "pipeline"),
+        (table_of({"up_to": 4, "grouped": {"up": {"rows": 256, "depth": 256}}}), "shared memory"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_damaged_table_is_named_with_the_reason(own_tables, content, reason):
+    path = own_tables / tables.table_name(PROBLEM)
+    path.write_bytes(content)
+    for use in (ck_moe.plan_source, lambda problem: ck_moe.choose_plan(problem, 1)):
+        with pytest.raises(ValueError, match=f"{re.escape(str(path))}.*{reason}"):
+            use(PROBLEM)
+
+
+def test_a_missing_folder_is_named(own_tables):
+    own_tables.rmdir()
+    with pytest.raises(ValueError, match="VLLM_CK_MOE_CONFIGS"):
+        ck_moe.plan_source(PROBLEM)
+
+
+def shipped_problem(path):
+    gpu, processors, experts, spread, top_k, hidden, intermediate, no_gate = re.fullmatch(
+        r"(\w+)x(\d+)-16bit-e(\d+)(?:of(\d+))?-k(\d+)-h(\d+)-i(\d+)(-nogate)?\.json", path.name
+    ).groups()
+    device, sizes = replace(TARGETS[gpu][1], processors=int(processors)), (experts, top_k, hidden, intermediate)
+    return ck_moe.Problem(*map(int, sizes), not no_gate, torch.bfloat16, int(spread or experts), device)
+
+
+SHIPPED = sorted(tables.SHIPPED.glob("*.json"))
+SHIPPED_ROWS = [
+    pytest.param(path, row, id=f"{path.stem}-{row}")
+    for path in SHIPPED
+    for row in range(len(json.loads(path.read_bytes())["plans"]))
+]
+
+
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
+def test_each_shipped_table_is_found_and_valid(own_tables, path):
+    assert ck_moe.plan_source(shipped_problem(path)) == f"table {path}"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("path", "row"), SHIPPED_ROWS)
+def test_each_shipped_plan_matches_the_reference(device, path, row):
+    problem = shipped_problem(path)
+    if problem.device.arch != describe(device).arch:
+        pytest.skip(f"the table is for {problem.device.arch}")
+    most, plan = tables.read_table(path, problem)[row]
+    tokens, routing = min(most, 4099), Routing(problem.top_k)
+    sizes = problem.experts, problem.hidden, problem.intermediate
+    layer = Layer.random(device, *sizes, activation="silu" if problem.gated else "silu_no_mul")
+    expert_map = None
+    if problem.global_experts > problem.experts:
+        expert_map = torch.arange(problem.global_experts, device=device).flip(0)
+        expert_map[expert_map >= problem.experts] = -1
+    # A popularity for each expert gives empty, short and long groups.
+    x, logits = layer.input(tokens), normal(tokens, problem.global_experts, device=device)
+    logits += normal(problem.global_experts, device=device)
+    expected = layer.expected(x, *reference.route(logits, routing), expert_map)
+    experts = layer.prepare(in_place=True)
+    assert_accurate(poisoned_call(ck_moe.fused_moe, x, experts, logits, routing, expert_map, plan=plan), expected)
