@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import os
 import random
+import signal
 import statistics
 import sys
 import tempfile
@@ -92,11 +93,14 @@ def serve_orders(mode: str, orders: Connection) -> None:
     load_general_plugins()
     if "VLLM_CK_MOE" not in envs.environment_variables:
         sys.exit("vLLM did not load the plugin: install this package, and leave VLLM_PLUGINS unset")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the engine's own process is stopped too
     llm = start_llm(*orders.recv())
-    orders.send("ready")
-    orders.recv()
-    orders.send(measure(llm))
-    llm.llm_engine.engine_core.shutdown()
+    try:
+        orders.send("ready")
+        orders.recv()
+        orders.send(measure(llm))
+    finally:
+        llm.llm_engine.engine_core.shutdown()
 
 
 def compare(folder: str, layers: int) -> dict[str, Any]:

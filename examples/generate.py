@@ -14,7 +14,7 @@ def generate_on_gpu(model: str) -> None:
 
     llm = LLM(model, max_model_len=1024, max_num_seqs=8)
     sampling = SamplingParams(temperature=0, max_tokens=128)
-    if llm.get_tokenizer().chat_template:
+    if getattr(llm.get_tokenizer(), "chat_template", None):
         (reply,) = llm.chat([{"role": "user", "content": PROMPT}], sampling)
     else:
         (reply,) = llm.generate(PROMPT, sampling)

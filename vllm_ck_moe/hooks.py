@@ -56,10 +56,10 @@ def install() -> None:
     _review_after_loading(BaseModelLoader)
 
 
-def _review_after_loading(loader: type) -> None:
+def _review_after_loading(loader: type[BaseModelLoader]) -> None:
     """vLLM has no hook that sees a whole loaded model, so every loader's `load_model` is wrapped."""
     if load_model := vars(loader).get("load_model"):
-        loader.load_model = _with_review(load_model)  # type: ignore[attr-defined]
+        loader.load_model = _with_review(load_model)
     for subclass in loader.__subclasses__():
         _review_after_loading(subclass)
 

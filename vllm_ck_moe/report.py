@@ -28,7 +28,7 @@ class LayerReport:
         return f"ck-moe routing and experts{', fused' if self.fused else ''}; {self.detail}"
 
 
-def describe_layer(runner: torch.nn.Module) -> LayerReport:
+def describe_layer(runner: MoERunner) -> LayerReport:
     """`runner` is what FusedMoEFactory returns, with its weights processed after loading."""
     layer = getattr(runner, "routed_experts", runner)
     method = getattr(layer, "quant_method", None)

@@ -7,7 +7,7 @@ import torch
 from vllm.model_executor.layers.fused_moe.config import RoutedScaleMode
 
 from ck_moe import reference
-from tests.plugin.bare_layer import DEVICE, LoadedLayer, build, inputs, random_weights, router_options
+from tests.plugin.bare_layer import DEVICE, LoadedLayer, build, inputs, router_options
 from tests.plugin.cases import ACTIVATIONS, LOUD, ROUTERS
 from vllm_ck_moe.report import describe_layer
 
@@ -84,7 +84,7 @@ def test_a_cuda_graph_follows_its_inputs_padding_and_weights(pair, tokens):
     with torch.cuda.graph(graph):
         out = ours(x, logits, padding)
 
-    w2 = random_weights(stock.runner, seed=1)["w2_weight"]
+    w2 = stock.plain["w2_weight"].roll(1, dims=0)
     for layer in (stock, ours):
         param = layer.runner.routed_experts.w2_weight
         param.weight_loader(param, w2, "w2_weight", "w2", 0)
