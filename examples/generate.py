@@ -28,9 +28,9 @@ def generate_without_gpu() -> None:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     print("No GPU found: running a tiny random model through vLLM's engine, with ck-moe's kernels interpreted.")
 
-    from tiny_model import make_tiny_model
     from vllm import LLM, SamplingParams
 
+    from tiny_model import make_tiny_model
     from vllm_ck_moe.report import describe_model, summary
 
     prompt = "mixture of experts"

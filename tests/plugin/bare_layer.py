@@ -4,13 +4,13 @@ import itertools
 from dataclasses import dataclass
 
 import torch
-from no_gpu.platform import build_cuda_routers
 from vllm import distributed
 from vllm.config import VllmConfig, get_current_vllm_config, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 
 from ck_moe import Activation, Routing, reference
+from no_gpu.platform import build_cuda_routers
 from tests.conftest import HAS_GPU
 from vllm_ck_moe.hooks import install
 from vllm_ck_moe.settings import override_mode

@@ -2,9 +2,9 @@
 
 import importlib.util
 
-import no_gpu
 import pytest
 
+import no_gpu
 from tests.conftest import HAS_GPU
 
 if importlib.util.find_spec("vllm") is None:

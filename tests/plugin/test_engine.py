@@ -9,9 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from tiny_model import VOCABULARY, make_tiny_model
 
 from tests.plugin.scoring import Scored, gaps, random_prompts, score_with_transformers
+from tiny_model import VOCABULARY, make_tiny_model
 
 ROOT = Path(__file__).parents[2]
 # In bfloat16 a near-tie in the router changes the result, so most runs are in float32, where the match is close.

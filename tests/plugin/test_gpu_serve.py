@@ -5,7 +5,6 @@ import re
 import sys
 
 import pytest
-from tiny_model import VOCABULARY, make_tiny_model
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 from triton.runtime import KernelInterface
@@ -13,6 +12,7 @@ from triton.runtime import KernelInterface
 import ck_moe
 from tests.plugin.scoring import gaps, random_prompts
 from tests.plugin.server import Server
+from tiny_model import VOCABULARY, make_tiny_model
 
 pytestmark = pytest.mark.gpu
 

@@ -78,7 +78,7 @@ def test_the_ordinary_case_launches_nothing_but_fused_moe(tokens):
         experts = layer.runner.routed_experts.quant_method.weights.experts()
         ck_moe.fused_moe(x, experts, logits, layer.runner.fused_routing(), padding=padding)
     assert work.ops == []
-    assert [entry.kernel for entry in ours] == [entry.kernel for entry in alone] != []
+    assert [entry.kernel.fn for entry in ours] == [entry.kernel.fn for entry in alone] != []
 
 
 @pytest.mark.parametrize("mode", RoutedScaleMode)

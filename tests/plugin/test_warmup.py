@@ -32,12 +32,14 @@ def _served_layer(captured=False, **options):
 def _compilations(launches):
     """What Triton specialises on, given that integer arguments are not specialised."""
     return {
-        (entry.kernel, str(entry.options), *(_specialisation(argument) for argument in entry.args))
+        (entry.kernel.fn, str(entry.options), *(_specialisation(argument) for argument in entry.args))
         for entry in launches
     }
 
 
 def _specialisation(argument):
+    if hasattr(argument, "block_shape"):  # a TMA descriptor
+        return str((argument.base.dtype, argument.block_shape))
     return int if isinstance(argument, int) else str(getattr(argument, "dtype", argument))
 
 
