@@ -61,7 +61,8 @@ def _describe(device: torch.device) -> Device:
     card = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Device(card.gcnArchName.split(":")[0], card.multi_processor_count, card.shared_memory_per_block)
-    return Device(f"sm{card.major}{card.minor}", card.multi_processor_count, card.shared_memory_per_block_optin)
+    shared_memory = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Device(f"sm{card.major}{card.minor}", card.multi_processor_count, shared_memory)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:

@@ -145,8 +145,8 @@ def route_kernel(
     RULE: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    start_next_kernel()
     wait_for_inputs()
+    start_next_kernel()  # any sooner, and the sort's blocks crowd onto the first multiprocessors to fall idle
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column, place = tl.arange(0, RULE.experts_block)[None, :], tl.arange(0, RULE.top_k_block)[None, :]
     choice = choose_experts((logits, bias, padding), row, column, place, tokens, RULE)

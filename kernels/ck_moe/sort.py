@@ -16,7 +16,7 @@ from ck_moe.routing import MAX_EXPERTS
 from ck_moe.routing_kernel import local_expert
 from ck_moe.scratch import Scratch
 
-ONE_LAUNCH_SLOTS = (256, 512, 1024, 2048, 4096)  # a kernel for each: it compares every slot with this many
+ONE_LAUNCH_SLOTS = (256, 512, 1024, 2048)  # a kernel for each: it compares every slot with this many
 MAX_SLOTS = 2**30
 _CHUNK = 256
 _SCANNED_EXPERTS = 8

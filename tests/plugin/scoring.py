@@ -14,7 +14,7 @@ class Scored(NamedTuple):
 
 
 def score_with_transformers(folder, sequences, dtype=torch.float32):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager", use_kernels=False)
     scored = []
     with torch.no_grad():
         for tokens in sequences:
