@@ -9,7 +9,7 @@ from ck_moe.plans import GemmPlan, GroupedPlan, OneKernelPlan, Plan, Problem, fi
 
 # Past this, the uneven finish of the one-kernel form's large blocks costs more than the launches that it saves.
 _ONE_KERNEL_BYTES = 400e6
-_SHORT_GROUP = 20  # tokens for each expert that the portable GEMM streams at the speed of memory
+_SHORT_GROUP = 10  # tokens for each expert; below this the portable GEMM is the faster
 _MEMORY_BOUND_GROUP = 96
 
 
@@ -39,13 +39,14 @@ def _candidates(problem: Problem, load: _Load) -> Iterator[Plan]:
     expert_bytes = (2 + problem.gated) * problem.hidden * problem.intermediate * problem.dtype.itemsize
     if load.tokens == 1 or (load.tokens <= 16 and load.active_experts * expert_bytes <= _ONE_KERNEL_BYTES):
         yield from _one_kernel(problem, load)
-    if load.group > _SHORT_GROUP or (load.group >= _SHORT_GROUP / 2 and load.tokens > 256):
+    if load.group >= _SHORT_GROUP:
         down_rows, up_rows = problem.hidden, problem.intermediate * (1 + problem.gated)
         up = _hopper_gemm(problem, load, up_rows)
         prefetch = 65536 if load.group <= _MEMORY_BOUND_GROUP else 0
         yield GroupedPlan(128, replace(up, prefetch=prefetch), _hopper_gemm(problem, load, down_rows))
-    tile = min(128, max(16, triton.next_power_of_2(round(1.6 * load.group))))
-    deepest = GemmPlan(128, 64, band=8) if tile > 32 else GemmPlan(128 if problem.hidden > 2048 else 64, 128)
+    # Room for the popular experts of skewed routing, whose weights a second tile would read again.
+    tile = min(128, max(16, triton.next_power_of_2(round(2.5 * load.group))))
+    deepest = GemmPlan(128, 64, band=8) if tile > 32 else GemmPlan(128, 128)
     for gemm in (deepest, GemmPlan(64, 64, stages=2), GemmPlan(64, 32, stages=2)):
         yield GroupedPlan(tile, gemm, gemm)
 
