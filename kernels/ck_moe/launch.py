@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -32,21 +33,27 @@ class Launch(NamedTuple):
     options: dict[str, Any]
 
 
-_recordings: list[tuple[Device, list[Launch]]] = []
+_recording: ContextVar[tuple[Device, list[Launch]] | None] = ContextVar("ck_moe_recording", default=None)
 
 
 @contextlib.contextmanager
 def recording(device: Device) -> Iterator[list[Launch]]:
-    """Collect the launches that `device` would get, and run none: the way to compile without a GPU."""
-    _recordings.append((device, []))
+    """Collect the launches that `device` would get, and run none. They can be compiled without a GPU."""
+    launches: list[Launch] = []
+    token = _recording.set((device, launches))
     try:
-        yield _recordings[-1][1]
+        yield launches
     finally:
-        _recordings.pop()
+        _recording.reset(token)
+
+
+def is_live() -> bool:
+    """Whether launches reach a GPU."""
+    return not INTERPRETED and _recording.get() is None
 
 
 def describe(device: torch.device) -> Device:
-    return _recordings[-1][0] if _recordings else _describe(device)
+    return record[0] if (record := _recording.get()) else _describe(device)
 
 
 @functools.cache
@@ -71,8 +78,8 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
         options["launch_pdl"] = True
     if not INTERPRETED:
         args = tuple(as_constants(arg) if isinstance(arg, CompileTime) else arg for arg in args)
-    if _recordings:
-        _recordings[-1][1].append(Launch(kernel, grid, args, options))
+    if record := _recording.get():
+        record[1].append(Launch(kernel, grid, args, options))
         return
     # Triton launches on the current GPU, wherever the tensors are.
     with torch.cuda.device(-1 if INTERPRETED else device):

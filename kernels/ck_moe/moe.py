@@ -1,22 +1,17 @@
-"""The MoE layer: checks the inputs, lays out the scratch, and chains the kernels of the chosen plan."""
+"""The MoE layer's public calls: they check their inputs, choose a plan and find its workspace."""
 
 import functools
-from typing import NamedTuple
 
 import torch
-import triton
 
-from ck_moe.combine import combine
+from ck_moe.chain import CallFacts, Routes, launch_layer, scratch_bytes
 from ck_moe.epilogues import LayerRule
-from ck_moe.grouped import run_grouped
 from ck_moe.launch import dense
-from ck_moe.layout import DEPTH_STEP, round_up
-from ck_moe.one_kernel import run_one_kernel
 from ck_moe.plans import OneKernelPlan, Plan, Problem, find_fault
-from ck_moe.routing import MAX_TOP_K, Routing, RoutingCall
+from ck_moe.replay import run_chain
+from ck_moe.routing import MAX_TOP_K, Routing, RoutingRule
 from ck_moe.schedule import choose_plan, warmup_token_counts
-from ck_moe.scratch import Scratch
-from ck_moe.sort import SortBuffers, check_ids, check_slots, sort_into
+from ck_moe.sort import check_ids, check_slots
 from ck_moe.weights import DTYPES, Experts
 
 
@@ -42,8 +37,8 @@ def fused_experts(
             f"weights must be floats of shape {list(ids.shape)}, not {weights.dtype} {list(weights.shape)}"
         )
     _check_devices(x, ids=ids, weights=weights)
-    routes = dense(weights), dense(ids)
-    return _run(x, experts, routes, ids.shape[1], expert_map, weight_on_input, out, workspace, plan)
+    routes = Routes(dense(weights), dense(ids))
+    return _run(x, experts, routes, None, ids.shape[1], expert_map, weight_on_input, out, workspace, plan)
 
 
 def fused_moe(
@@ -67,42 +62,15 @@ def fused_moe(
     if logits.shape != expected:
         raise ValueError(f"logits must have shape {list(expected)}, not {list(logits.shape)}")
     _check_devices(x, logits=logits)
-    return _run(x, experts, call, routing.top_k, expert_map, weight_on_input, out, workspace, plan)
+    routes = Routes(logits=call.logits, bias=call.bias, padding=call.padding)
+    return _run(x, experts, routes, call.rule, routing.top_k, expert_map, weight_on_input, out, workspace, plan)
 
 
 @functools.lru_cache(maxsize=4096)
 def workspace_bytes(problem: Problem, tokens: int) -> int:
     """Enough workspace for any call with up to `tokens` tokens."""
-    sizes = [0]
-    for count in warmup_token_counts(problem, tokens):
-        scratch = Scratch(torch.device("meta"))
-        _Buffers.take(scratch, problem, count, choose_plan(problem, count))
-        sizes.append(scratch.used)
-    return max(sizes)
-
-
-class _Buffers(NamedTuple):
-    weights: torch.Tensor  # [T, top_k]
-    ids: torch.Tensor
-    parts: torch.Tensor  # [T, top_k, slices, H]
-    activated: torch.Tensor | None = None  # [T * top_k, padded I], in sorted order
-    sort: SortBuffers | None = None
-
-    @classmethod
-    def take(cls, scratch: Scratch, problem: Problem, tokens: int, plan: Plan) -> "_Buffers":
-        top_k, dtype = problem.top_k, problem.dtype
-        routes = scratch.take(torch.float32, tokens, top_k), scratch.take(torch.int32, tokens, top_k)
-        if isinstance(plan, OneKernelPlan):
-            slices = triton.cdiv(problem.intermediate, plan.slice)
-            # A whole expert's output may be rounded, as vLLM does; pieces of its sum may not.
-            parts = scratch.take(dtype if slices == 1 else torch.float32, tokens, top_k, slices, problem.hidden)
-            return cls(*routes, parts)
-        return cls(
-            *routes,
-            scratch.take(dtype, tokens, top_k, 1, problem.hidden),
-            scratch.take(dtype, tokens * top_k, round_up(problem.intermediate, DEPTH_STEP)),
-            SortBuffers.take(scratch, tokens * top_k, problem.experts, plan.tile),
-        )
+    counts = warmup_token_counts(problem, tokens)
+    return max(scratch_bytes(problem, count, choose_plan(problem, count)) for count in counts)
 
 
 def _check_input(x: torch.Tensor, experts: Experts) -> None:
@@ -128,10 +96,22 @@ def _output(x: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
     return out
 
 
+def _workspace(x: torch.Tensor, workspace: torch.Tensor | None, size: int) -> torch.Tensor:
+    if workspace is None:
+        return x.new_empty(size, dtype=torch.uint8)
+    if workspace.ndim != 1 or not workspace.is_contiguous() or workspace.data_ptr() % 16:
+        raise ValueError("workspace must be a contiguous 1-D tensor on a 16-byte boundary")
+    if workspace.nbytes < size:
+        raise ValueError(f"workspace of {workspace.nbytes} bytes is too small; size it with workspace_bytes")
+    _check_devices(x, workspace=workspace)
+    return workspace
+
+
 def _run(
     x: torch.Tensor,
     experts: Experts,
-    routes: RoutingCall | tuple[torch.Tensor, torch.Tensor],
+    routes: Routes,
+    routing: RoutingRule | None,
     top_k: int,
     expert_map: torch.Tensor | None,
     weight_on_input: bool,
@@ -149,29 +129,9 @@ def _run(
         raise ValueError(f"plan cannot run: {fault}")
     if isinstance(plan, OneKernelPlan) and tokens > plan.tokens:
         raise ValueError(f"plan takes at most {plan.tokens} tokens, not {tokens}")
-    x, expert_map = dense(x), None if expert_map is None else dense(expert_map)
-    layer = LayerRule(problem.experts, problem.global_experts, top_k, experts.activation, weight_on_input)
-    buffers = _Buffers.take(Scratch(x.device, workspace), problem, tokens, plan)
-
-    routed_inside = None
-    if isinstance(routes, RoutingCall):
-        weights, ids = buffers.weights, buffers.ids
-        if isinstance(plan, OneKernelPlan) and tokens <= plan.routed_tokens:
-            routed_inside = routes
-        else:
-            routes.run(weights, ids)
-    else:
-        weights, ids = routes
-
-    if isinstance(plan, OneKernelPlan):
-        run_one_kernel(x, experts, weights, ids, expert_map, routed_inside, buffers.parts, layer, plan)
-    else:
-        assert buffers.sort is not None
-        assert buffers.activated is not None
-        order = sort_into(buffers.sort, ids, weights, expert_map, problem.experts, plan.tile)
-        up = x, experts.w13, experts.w13_bias, buffers.activated, order, experts.up_layout
-        run_grouped(*up, layer, plan.up, plan.tile, is_up=True)
-        down = buffers.activated, experts.w2, experts.w2_bias, buffers.parts, order, experts.down_layout
-        run_grouped(*down, layer, plan.down, plan.tile, is_up=False)
-    combine(buffers.parts, ids, expert_map, out, layer, isinstance(plan, OneKernelPlan) and plan.pipeline == "hopper")
+    layer = LayerRule(problem.experts, problem.global_experts, top_k, experts.activation, bool(weight_on_input))
+    workspace = _workspace(x, workspace, scratch_bytes(problem, tokens, plan))
+    matrices = experts.w13, experts.w2, experts.w13_bias, experts.w2_bias
+    operands = dense(x), out, workspace, None if expert_map is None else dense(expert_map), *matrices, *routes
+    run_chain(launch_layer, CallFacts(problem, layer, plan, routing, type(experts)), operands, x.device)
     return out
