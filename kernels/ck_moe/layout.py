@@ -47,7 +47,7 @@ def _load_tile(
     across = tl.arange(0, BLOCK_K)
     offsets = stored_row(rows, half, W)[:, None] * W.panel + _depth_offset(across, W)[None, :]
     tile = tl.multiple_of(matrix + _depth_offset(k, W) + offsets, (1, 16))  # or the load is not vectorised
-    inside = below(rows, W.padded_rows, rows.shape[0])[:, None] & below(k + across, W.padded_depth, BLOCK_K)[None, :]
+    inside = below(rows, W.rows, rows.shape[0])[:, None] & below(k + across, W.padded_depth, BLOCK_K)[None, :]
     return tl.load(tile, inside, 0.0, eviction_policy="evict_first")
 
 

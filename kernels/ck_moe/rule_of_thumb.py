@@ -39,16 +39,24 @@ def _candidates(problem: Problem, load: _Load) -> Iterator[Plan]:
     expert_bytes = (2 + problem.gated) * problem.hidden * problem.intermediate * problem.dtype.itemsize
     if load.tokens == 1 or (load.tokens <= 16 and load.active_experts * expert_bytes <= _ONE_KERNEL_BYTES):
         yield from _one_kernel(problem, load)
+    up_rows, down_rows = problem.intermediate * (1 + problem.gated), problem.hidden
     if load.group >= _SHORT_GROUP:
-        down_rows, up_rows = problem.hidden, problem.intermediate * (1 + problem.gated)
-        up = _hopper_gemm(problem, load, up_rows)
         prefetch = 65536 if load.group <= _MEMORY_BOUND_GROUP else 0
-        yield GroupedPlan(128, replace(up, prefetch=prefetch), _hopper_gemm(problem, load, down_rows))
+        up = replace(_hopper_gemm(problem, load, up_rows), prefetch=prefetch)
+        yield GroupedPlan(128, up, _hopper_gemm(problem, load, down_rows))
     # Room for the popular experts of skewed routing, whose weights a second tile would read again.
     tile = min(128, max(16, triton.next_power_of_2(round(2.5 * load.group))))
-    deepest = GemmPlan(128, 64, band=8) if tile > 32 else GemmPlan(128, 128)
-    for gemm in (deepest, GemmPlan(64, 64, stages=2), GemmPlan(64, 32, stages=2)):
+    yield GroupedPlan(tile, *(_portable_gemm(problem, load, tile, rows) for rows in (up_rows, down_rows)))
+    for gemm in (GemmPlan(64, 64, stages=2), GemmPlan(64, 32, stages=2)):
         yield GroupedPlan(tile, gemm, gemm)
+
+
+def _portable_gemm(problem: Problem, load: _Load, tile: int, weight_rows: int) -> GemmPlan:
+    """Two blocks must fit on a multiprocessor, and large ones pay only when there are several waves of them."""
+    if tile > 32:
+        return GemmPlan(128, 64, band=8)
+    waves = load.active_experts * triton.cdiv(weight_rows, 128) / (2 * problem.device.processors)
+    return GemmPlan(128 if tile == 16 and waves >= 2 else 64, 128)
 
 
 def _one_kernel(problem: Problem, load: _Load) -> Iterator[OneKernelPlan]:
