@@ -1,4 +1,4 @@
-"""What the kernels need to know of a device, and the one place where they are launched."""
+"""What the kernels need to know of a device, and how one is launched or recorded."""
 
 import contextlib
 import functools

@@ -33,7 +33,7 @@ def run_one_kernel(
     layer: LayerRule,
     plan: OneKernelPlan,
 ) -> None:
-    """Fill parts [T, top_k, slices, H]. With `routing`, `weights` and `ids` are outputs."""
+    """Fill parts [T, top_k, slices, H]. With `routing`, `ids` is an output and `weights` is unused."""
     router = (routing.logits, routing.bias, routing.padding, routing.rule) if routing else (None,) * 4
     blocks = routing.rule.experts_block if routing else 1, triton.next_power_of_2(layer.top_k)
     sources: tuple[Any, ...]

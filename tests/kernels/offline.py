@@ -16,8 +16,9 @@ from ck_moe.layout import MatrixLayout
 from tests.kernels import plans
 from tests.kernels.layers import around_switches
 
+H100 = Device("sm90", 132, 232_448)
 TARGETS = {
-    "sm90": (GPUTarget("cuda", 90, 32), Device("sm90", 132, 232_448)),
+    "sm90": (GPUTarget("cuda", 90, 32), H100),
     "sm80": (GPUTarget("cuda", 80, 32), Device("sm80", 108, 166_912)),
     "gfx942": (GPUTarget("hip", "gfx942", 64), Device("gfx942", 304, 65_536)),
 }

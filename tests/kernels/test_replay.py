@@ -6,10 +6,9 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 import ck_moe
 from ck_moe import moe, replay
-from ck_moe.launch import Device, recording
+from ck_moe.launch import recording
 from tests.kernels.layers import Layer, assert_accurate, assert_same_bits, normal
-
-H100 = Device("sm90", processors=132, shared_memory=232_448)
+from tests.kernels.offline import H100
 
 
 def as_launched(argument):

@@ -6,10 +6,10 @@ from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExpert
 from vllm.v1.worker.workspace import current_workspace_manager
 
 from ck_moe import launch
+from tests.kernels.offline import H100
 from tests.plugin.bare_layer import LoadedLayer, build, inputs
 from vllm_ck_moe import hooks, warmup
 
-H100 = launch.Device("sm90", processors=132, shared_memory=232_448)
 MAX_TOKENS = 2048
 
 
