@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 if TYPE_CHECKING:
-    from ck_moe import Activation, Routing
+    from ck_moe import Activation, Quantized, Routing, Scheme
+
+Block = tuple[int | None, int | None]
+Gemm = Callable[[torch.Tensor, int], torch.Tensor]  # an expert's rows times its matrix
+
+_LARGEST_CODE = {"fp8": 448.0, "int8": 127.0}
+_INT4_ZERO = 8
 
 _SCORES = {
     "softmax": lambda logits: logits.softmax(dim=-1),
@@ -105,19 +113,116 @@ def fused_experts(
     weight_on_input: bool = False,
 ) -> torch.Tensor:
     """The experts' weighted sum, [T, H]. Only one expert is widened at a time, so real layers fit on a GPU."""
-    local = local_ids(ids, len(w13), expert_map)
+    up, down = functools.partial(_linear, w13, w13_bias), functools.partial(_linear, w2, w2_bias)
+    return _weighted_sum(x, up, down, activation, weights, local_ids(ids, len(w13), expert_map), weight_on_input)
+
+
+def _weighted_sum(
+    x: torch.Tensor,
+    up: Gemm,
+    down: Gemm,
+    activation: Activation,
+    weights: torch.Tensor,
+    local: torch.Tensor,
+    weight_on_input: bool,
+) -> torch.Tensor:
     out = torch.zeros_like(x, dtype=torch.float64)
     for expert in local[local >= 0].unique().tolist():
         tokens, choices = (local == expert).nonzero(as_tuple=True)
         weight = weights[tokens, choices, None].double()
         rows = x[tokens].double() * (weight if weight_on_input else 1)
-        hidden = activate(_linear(rows, w13, w13_bias, expert), activation)
-        out.index_add_(0, tokens, _linear(hidden, w2, w2_bias, expert) * (1 if weight_on_input else weight))
+        hidden = activate(up(rows, expert), activation)
+        out.index_add_(0, tokens, down(hidden, expert) * (1 if weight_on_input else weight))
     return out
 
 
-def _linear(rows: torch.Tensor, matrices: torch.Tensor, biases: torch.Tensor | None, expert: int) -> torch.Tensor:
+def _linear(matrices: torch.Tensor, biases: torch.Tensor | None, rows: torch.Tensor, expert: int) -> torch.Tensor:
     return F.linear(rows, matrices[expert].double(), None if biases is None else biases[expert].double())
+
+
+def _decode(values: torch.Tensor, format: str) -> torch.Tensor:
+    if format in _LARGEST_CODE:
+        return values.double()
+    codes = torch.stack([values & 15, values >> 4], dim=-1).flatten(-2)
+    if format == "int4":
+        return codes.double()
+    if format == "mxfp4":  # e2m1: a sign, two exponent bits with a bias of 1, and one mantissa bit
+        exponent, fraction = (codes >> 1 & 3).double(), (codes & 1).double() / 2
+        magnitude = torch.where(exponent == 0, fraction, (1 + fraction) * torch.exp2(exponent - 1))
+        return torch.where(codes >= 8, -magnitude, magnitude)
+    raise ValueError(f"unknown format {format!r}")
+
+
+def dequantize(quantized: Quantized, format: str, block: Block, gated: bool, interleaved: bool = False) -> torch.Tensor:
+    """(value - zero) * scale, as [E, rows, depth] with the gate rows first even if they came `interleaved`.
+
+    Smoothing belongs to the inputs, and is left out.
+    """
+
+    def by_half(tensor: torch.Tensor, alternating: bool) -> torch.Tensor:
+        halves = 2 if gated else 1
+        return tensor.unflatten(1, (-1, halves)).transpose(1, 2) if alternating else tensor.unflatten(1, (halves, -1))
+
+    values = by_half(_decode(quantized.values, format), interleaved)
+    rows, depth = values.shape[2:]
+
+    def for_each_weight(per_block: torch.Tensor) -> torch.Tensor:
+        per_block = by_half(per_block.double(), interleaved and block[0] == 1)
+        per_row = per_block.repeat_interleave(block[0] or rows, dim=2)[:, :, :rows]
+        return per_row.repeat_interleave(block[1] or depth, dim=3)[..., :depth]
+
+    scales = quantized.scales
+    if format == "mxfp4":  # e8m0: an exponent with a bias of 127, and 255 for NaN
+        scales = torch.exp2(scales.double() - 127).masked_fill(scales == 255, torch.nan)
+    if format == "int4":
+        values = values - (_INT4_ZERO if quantized.zeros is None else for_each_weight(quantized.zeros))
+    return (values * for_each_weight(scales)).flatten(1, 2)
+
+
+def round_activations(rows: torch.Tensor, format: str, group: int | None = None) -> torch.Tensor:
+    """What is left of `rows` once quantized to fp8 or int8, with a scale for each row's `group` columns, or all."""
+    rounded = []
+    for part in rows.double().split(group or rows.shape[-1], dim=-1):
+        scale = part.abs().amax(dim=-1, keepdim=True) / _LARGEST_CODE[format]
+        scaled = part / scale.masked_fill(scale == 0, 1)
+        rounded.append(scale * (scaled.to(torch.float8_e4m3fn).double() if format == "fp8" else scaled.round()))
+    return torch.cat(rounded, dim=-1)
+
+
+def quantized_experts(
+    x: torch.Tensor,
+    w13: Quantized,
+    w2: Quantized,
+    scheme: Scheme,
+    activation: Activation,
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+    expert_map: torch.Tensor | None = None,
+    *,
+    w13_bias: torch.Tensor | None = None,
+    w2_bias: torch.Tensor | None = None,
+    weight_on_input: bool = False,
+    input_groups: tuple[int | None, int | None] | None = None,
+) -> torch.Tensor:
+    """`fused_experts` on the dequantized weights, gate rows first, with any smoothing applied to each GEMM's input.
+
+    `input_groups` then quantizes the inputs of the two GEMMs, as `round_activations` does with that group.
+    """
+
+    def gemm(index: int, stack: Quantized, block: Block, gated: bool, biases: torch.Tensor | None) -> Gemm:
+        def multiply(rows: torch.Tensor, expert: int) -> torch.Tensor:
+            one = stack._make(None if tensor is None else tensor[expert, None] for tensor in stack)
+            if one.smoothing is not None:
+                rows = rows * one.smoothing.double()
+            if input_groups is not None:
+                rows = round_activations(rows, scheme.format, input_groups[index])
+            bias = None if biases is None else biases[expert].double()
+            return F.linear(rows, dequantize(one, scheme.format, block, gated)[0], bias)
+
+        return multiply
+
+    up, down = gemm(0, w13, scheme.w13_block, activation.gated, w13_bias), gemm(1, w2, scheme.w2_block, False, w2_bias)
+    return _weighted_sum(x, up, down, activation, weights, local_ids(ids, len(w13.values), expert_map), weight_on_input)
 
 
 class RelativeError(NamedTuple):
