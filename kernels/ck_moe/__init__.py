@@ -3,10 +3,12 @@
 from ck_moe.activation import Activation
 from ck_moe.moe import fused_experts, fused_moe, workspace_bytes
 from ck_moe.plans import Problem
+from ck_moe.prepare import prepare_experts
+from ck_moe.quantized import Quantized, Scheme
 from ck_moe.routing import MAX_EXPERTS, MAX_TOP_K, Routing, route
 from ck_moe.schedule import choose_plan, plan_source, warmup_token_counts
 from ck_moe.sort import SortedSlots, sort_slots
-from ck_moe.weights import Experts, prepare_experts
+from ck_moe.weights import Experts
 
 __all__ = [
     "MAX_EXPERTS",
@@ -14,7 +16,9 @@ __all__ = [
     "Activation",
     "Experts",
     "Problem",
+    "Quantized",
     "Routing",
+    "Scheme",
     "SortedSlots",
     "choose_plan",
     "fused_experts",

@@ -11,10 +11,15 @@ from ck_moe.primitives import widen
 from ck_moe.routing_kernel import choose_experts, local_expert, weigh
 
 
+@triton.constexpr_function
+def slice_count(intermediate: int, width: int) -> int:
+    return (intermediate + width - 1) // width
+
+
 @triton.jit
 def block_position(UP: tl.constexpr, PLAN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The owner, which `find_expert` turns into an expert, and the index of the slice."""
-    SLICES: tl.constexpr = (UP.rows + PLAN.slice - 1) // PLAN.slice
+    SLICES: tl.constexpr = slice_count(UP.rows, PLAN.slice)
     return tl.program_id(0) // SLICES, tl.program_id(0) % SLICES
 
 

@@ -1,21 +1,21 @@
 """The launches of one MoE call, and the scratch buffers that pass between them."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 
 from ck_moe.combine import combine
 from ck_moe.epilogues import LayerRule
-from ck_moe.grouped import run_grouped
-from ck_moe.layout import DEPTH_STEP, round_up
+from ck_moe.grouped import Rows, run_grouped
 from ck_moe.one_kernel import run_one_kernel
+from ck_moe.packed import PackedLayout
 from ck_moe.plans import OneKernelPlan, Plan, Problem
 from ck_moe.routing import RoutingCall, RoutingRule
 from ck_moe.scratch import Scratch
-from ck_moe.sort import SortBuffers, sort_into
-from ck_moe.weights import Experts
+from ck_moe.sort import InputsToQuantize, SortBuffers, sort_into
+from ck_moe.weights import Experts, Matrices, layouts
 
 
 class CallFacts(NamedTuple):
@@ -42,8 +42,9 @@ class _Buffers(NamedTuple):
     weights: torch.Tensor  # [T, top_k]
     ids: torch.Tensor
     parts: torch.Tensor  # [T, top_k, slices, H]
-    activated: torch.Tensor | None = None  # [T * top_k, padded I], in sorted order
     sort: SortBuffers | None = None
+    activated: Rows | None = None  # [T * top_k, padded I], in sorted order
+    inputs: Rows | None = None  # x, when it is quantized
 
     @classmethod
     def take(cls, scratch: Scratch, problem: Problem, tokens: int, plan: Plan) -> "_Buffers":
@@ -54,12 +55,19 @@ class _Buffers(NamedTuple):
             # A whole expert's output may be rounded, as vLLM does; pieces of its sum may not.
             parts = scratch.take(dtype if slices == 1 else torch.float32, tokens, top_k, slices, problem.hidden)
             return cls(*routes, parts)
-        return cls(
-            *routes,
-            scratch.take(dtype, tokens, top_k, 1, problem.hidden),
-            scratch.take(dtype, tokens * top_k, round_up(problem.intermediate, DEPTH_STEP)),
-            SortBuffers.take(scratch, tokens * top_k, problem.experts, plan.tile),
-        )
+        slots, parts = tokens * top_k, scratch.take(dtype, tokens, top_k, 1, problem.hidden)
+        sort = SortBuffers.take(scratch, slots, problem.experts, plan.tile)
+        if plan.quantize:
+            up, down = problem.packed_layouts
+            inputs = _quantized_rows(scratch, slots if problem.smoothed else tokens, up)
+            return cls(*routes, parts, sort, _quantized_rows(scratch, slots, down), inputs)
+        width = layouts(problem.hidden, problem.intermediate, problem.gated, problem.scheme)[1].padded_depth
+        return cls(*routes, parts, sort, Rows(scratch.take(dtype, slots, width)))
+
+
+def _quantized_rows(scratch: Scratch, rows: int, reader: PackedLayout) -> Rows:
+    codes = scratch.take(reader.values_dtype, rows, reader.padded_depth)
+    return Rows(codes, scratch.take(torch.float32, rows, reader.panels))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -75,16 +83,13 @@ def launch_layer(
     out: torch.Tensor,
     workspace: torch.Tensor,
     expert_map: torch.Tensor | None,
-    w13: torch.Tensor,
-    w2: torch.Tensor,
-    w13_bias: torch.Tensor | None,
-    w2_bias: torch.Tensor | None,
-    *route_tensors: torch.Tensor | None,
+    *tensors: Any,
 ) -> None:
+    """`tensors` are the up matrices, the down matrices and the routes, field by field."""
     problem, layer, plan, rule, experts_type = facts
-    experts = experts_type(w13, w2, problem.hidden, problem.intermediate, layer.activation, w13_bias, w2_bias)
+    up, down, routes = Matrices(*tensors[:4]), Matrices(*tensors[4:8]), Routes(*tensors[8:])
+    experts = experts_type.of(up, down, problem.hidden, problem.intermediate, layer.activation, problem.scheme)
     buffers = _Buffers.take(Scratch(x.device, workspace), problem, len(x), plan)
-    routes = Routes(*route_tensors)
     weights = buffers.weights if routes.weights is None else routes.weights
     ids = buffers.ids if routes.ids is None else routes.ids
 
@@ -98,12 +103,18 @@ def launch_layer(
 
     if isinstance(plan, OneKernelPlan):
         run_one_kernel(x, experts, weights, ids, expert_map, routing, buffers.parts, layer, plan)
-    else:
-        assert buffers.sort is not None
-        assert buffers.activated is not None
-        order = sort_into(buffers.sort, ids, weights, expert_map, problem.experts, plan.tile)
-        up = x, w13, w13_bias, buffers.activated, order, experts.up_layout
-        run_grouped(*up, layer, plan.up, plan.tile, is_up=True)
-        down = buffers.activated, w2, w2_bias, buffers.parts, order, experts.down_layout
-        run_grouped(*down, layer, plan.down, plan.tile, is_up=False)
-    combine(buffers.parts, ids, expert_map, out, layer, isinstance(plan, OneKernelPlan) and plan.pipeline == "hopper")
+        shuffled = plan.pipeline == "hopper" and problem.scheme is None
+        combine(buffers.parts, None, ids, expert_map, out, layer, shuffled)
+        return
+
+    assert buffers.sort is not None
+    assert buffers.activated is not None
+    # The quantized GEMMs have no registers to spare for routing weights.
+    early, late = (weights, None) if problem.scheme is None or layer.weight_on_input else (None, weights)
+    inputs, to_quantize = buffers.inputs or Rows(x), None
+    if inputs.scales is not None:
+        to_quantize = InputsToQuantize(x, up.smoothing, inputs.values, inputs.scales, problem.packed_layouts[0])
+    order = sort_into(buffers.sort, ids, early, expert_map, problem.experts, plan.tile, to_quantize)
+    run_grouped(inputs, buffers.activated, experts, order, layer, plan, is_up=True)
+    run_grouped(buffers.activated, Rows(buffers.parts), experts, order, layer, plan, is_up=False)
+    combine(buffers.parts, late, ids, expert_map, out, layer, plan.quantize and plan.down.pipeline == "hopper")

@@ -13,6 +13,7 @@ from ck_moe.routing_kernel import local_expert
 
 def combine(
     parts: torch.Tensor,
+    weights: torch.Tensor | None,
     ids: torch.Tensor,
     expert_map: torch.Tensor | None,
     out: torch.Tensor,
@@ -21,7 +22,7 @@ def combine(
 ) -> None:
     """out [T, H] = the sum of parts [T, top_k, slices, H] over the slots that have a local expert.
 
-    `shuffled` parts are in the stored row order of the down matrix.
+    `weights` are given if the parts still lack them. `shuffled` parts have their columns in `swap_digits` order.
     """
     tokens, top_k, slices, hidden = parts.shape
     widest = triton.next_power_of_2(hidden)
@@ -32,13 +33,14 @@ def combine(
         width = min(widest, max(16, 4096 // depth))
     if INTERPRETED:
         width = widest
-    arguments = parts, ids, expert_map, out, layer, slices, hidden, depth, width, shuffled
+    arguments = parts, weights, ids, expert_map, out, layer, slices, hidden, depth, width, shuffled
     launch(_combine_kernel, (tokens * triton.cdiv(hidden, width),), out.device, *arguments)
 
 
 @triton.jit
 def _combine_kernel(
     parts: tl.tensor,
+    weights: tl.tensor,
     ids: tl.tensor,
     expert_map: tl.tensor,
     out: tl.tensor,
@@ -65,7 +67,10 @@ def _combine_kernel(
         # Without a map nearly all parts are written, and loading them need not wait for the ids.
         wanted = real if expert_map is None else written
         values = tl.load(parts + (token * PARTS + part) * HIDDEN + column[None, :], wanted & inside[None, :], 0.0)
-        total += tl.where(written, widen(values), 0.0)
+        values = widen(values)
+        if weights is not None:
+            values *= widen(tl.load(weights + token * LAYER.top_k + part // SLICES, real, 0.0))
+        total += tl.where(written, values, 0.0)
     if SHUFFLED:
         column = swap_digits(column)
     tl.store(out + token * HIDDEN + column, narrow(tl.sum(total, 0), out.dtype.element_ty), inside)

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ck_moe.activation import Activation, activate
 from ck_moe.constants import CompileTime
-from ck_moe.primitives import widen
+from ck_moe.primitives import prefetch, widen
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,23 @@ class LayerRule(CompileTime):
 
 
 @triton.jit
-def _bias(bias: tl.tensor, expert: tl.tensor, outputs: tl.tensor, W: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
-    return widen(tl.load(bias + (expert * W.halves + HALF) * W.rows + outputs, outputs < W.rows, 0.0))
+def load_routing_weights(weights: tl.tensor, place: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """There are none when `combine` applies them."""
+    return 1.0 if weights is None else tl.load(weights + place, live, 0.0)
+
+
+@triton.jit
+def prefetch_bias(bias: tl.tensor, expert: tl.tensor, wanted: tl.tensor, W: tl.constexpr) -> None:
+    if bias is not None and W.rows % 8 == 0:
+        BYTES: tl.constexpr = W.halves * W.rows * bias.dtype.element_ty.primitive_bitwidth // 8
+        prefetch(bias + expert * W.halves * W.rows, tl.where(wanted, BYTES, 0))
+
+
+@triton.jit
+def _bias(
+    bias: tl.tensor, expert: tl.tensor, outputs: tl.tensor, wanted: tl.tensor, W: tl.constexpr, HALF: tl.constexpr
+) -> tl.tensor:
+    return widen(tl.load(bias + (expert * W.halves + HALF) * W.rows + outputs, (outputs < W.rows) & wanted, 0.0))
 
 
 @triton.jit
@@ -41,9 +56,9 @@ def finish_up(
         gate *= routing_weight
         up *= routing_weight
     if bias is not None:
-        gate += _bias(bias, expert, outputs, W, 0)
+        gate += _bias(bias, expert, outputs, True, W, 0)
         if W.gated:
-            up += _bias(bias, expert, outputs, W, 1)
+            up += _bias(bias, expert, outputs, True, W, 1)
     return activate(gate, up, LAYER.activation)
 
 
@@ -59,5 +74,5 @@ def finish_down(
     LAYER: tl.constexpr,
 ) -> tl.tensor:
     if bias is not None:
-        product += tl.where(adds_bias, _bias(bias, expert, outputs, W, 0), 0.0)
+        product += _bias(bias, expert, outputs, adds_bias, W, 0)
     return product if LAYER.weight_on_input else product * routing_weight

@@ -1,54 +1,85 @@
 """Persistent grouped GEMMs over sorted slots. Up gathers token rows and activates; down scatters to slots."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from ck_moe import grouped_hopper
-from ck_moe.epilogues import LayerRule, finish_down, finish_up
-from ck_moe.hopper import describe_rows
+from ck_moe.constants import CompileTime
+from ck_moe.epilogues import LayerRule, finish_down, finish_up, load_routing_weights
 from ck_moe.launch import describe, launch
-from ck_moe.layout import MatrixLayout, expert_matrix
-from ck_moe.plans import GemmPlan
+from ck_moe.layout import swap_digits
+from ck_moe.plans import GroupedPlan
 from ck_moe.primitives import below, narrow, start_next_kernel, wait_for_inputs
+from ck_moe.quantize import quantize, smooth, store_scales
 from ck_moe.sort import SortedSlots
-from ck_moe.streaming import accumulate, split_halves, weight_rows
+from ck_moe.streaming import accumulate, gate_and_up, weight_rows
 from ck_moe.tile_walk import load_work, weight_blocks
+from ck_moe.weights import Experts
+
+
+class Rows(NamedTuple):
+    """A GEMM's input or output. If it is quantized, it has a scale for each panel of each row."""
+
+    values: torch.Tensor
+    scales: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class GemmRule(CompileTime):
+    is_up: bool
+    tile: int
+    input_width: int
+    slots_per_input: int  # for up: how many slots share a row of the input
+    output_width: int
+    output_panel: int  # 0 unless the output is quantized
+    quantized: bool  # the input
+    decodes: bool  # the weights, to 16 bits
 
 
 def run_grouped(
-    inputs: torch.Tensor,
-    weights: torch.Tensor,
-    bias: torch.Tensor | None,
-    out: torch.Tensor,
-    order: SortedSlots,
-    layout: MatrixLayout,
-    layer: LayerRule,
-    plan: GemmPlan,
-    tile: int,
-    is_up: bool,
+    inputs: Rows, out: Rows, experts: Experts, order: SortedSlots, layer: LayerRule, plans: GroupedPlan, is_up: bool
 ) -> None:
     """Up: token rows to rows in sorted order. Down: rows in sorted order to rows in slot order."""
+    matrices, layout = (experts.up, experts.up_layout) if is_up else (experts.down, experts.down_layout)
+    plan, device = plans.up if is_up else plans.down, out.values.device
+    gemm = GemmRule(
+        is_up,
+        plans.tile,
+        input_width=inputs.values.shape[-1],
+        slots_per_input=len(order.slots) // len(inputs.values),
+        output_width=out.values.shape[-1],
+        output_panel=0 if out.scales is None else experts.down_layout.panel,
+        quantized=plans.quantize,
+        decodes=layout.packed and not plans.quantize,
+    )
     work = len(order.tiles) * triton.cdiv(layout.stored_rows, plan.rows)
-    grid = (min(work, describe(inputs.device).processors * plan.blocks or work),)
-    sources: tuple[Any, ...] = (inputs,)
-    constants = layout, layer, plan, tile, out.shape[-1], is_up
-    kernel = _grouped_kernel
+    grid = (min(work, describe(device).processors * plan.blocks or work),)
+    sources: tuple[Any, ...] = inputs.values, matrices.scales, matrices.smoothing if is_up else None
+    kernel, registers, options = _grouped_kernel, (), {}
     if plan.pipeline == "hopper":
         kernel = grouped_hopper.grouped_kernel
-        rows = inputs if is_up else describe_rows(inputs, tile // 2, plan.depth)
-        sources = describe_rows(weights, plan.rows, plan.depth), rows
-    launch(kernel, grid, inputs.device, *sources, weights, bias, out, *order, *constants, num_warps=plan.warps)
+        sources = grouped_hopper.describe_operands(inputs.values, matrices, layout, plan, gemm)
+        registers, options = grouped_hopper.options(plan, gemm)
+    epilogue = matrices.bias, experts.w2_smoothing if is_up else None, *out
+    arguments = *sources, inputs.scales, matrices.values, *epilogue, *order, layout, layer, plan, gemm
+    launch(kernel, grid, device, *arguments, *registers, num_warps=plan.warps, **options)
 
 
 @triton.jit
 def _grouped_kernel(
     inputs: tl.tensor,
+    scales: tl.tensor,
+    smoothing: tl.tensor,
+    input_scales: tl.tensor,
     weights: tl.tensor,
     bias: tl.tensor,
+    out_smoothing: tl.tensor,
     out: tl.tensor,
+    out_scales: tl.tensor,
     slots: tl.tensor,
     routing_weights: tl.tensor,
     tiles: tl.tensor,
@@ -57,9 +88,7 @@ def _grouped_kernel(
     W: tl.constexpr,
     LAYER: tl.constexpr,
     PLAN: tl.constexpr,
-    TILE: tl.constexpr,
-    OUT_WIDTH: tl.constexpr,
-    IS_UP: tl.constexpr,
+    GEMM: tl.constexpr,
 ) -> None:
     OUTPUTS: tl.constexpr = PLAN.rows // W.halves
     wait_for_inputs()
@@ -69,25 +98,32 @@ def _grouped_kernel(
         tl.program_id(0), tile_count * weight_blocks(W.stored_rows, PLAN.rows), tl.num_programs(0), num_stages=1
     ):
         expert, start, count, block = load_work(tiles, tile_count, work, W, PLAN)
-        place, live = start + tl.arange(0, TILE), tl.arange(0, TILE) < count
+        place, live = start + tl.arange(0, GEMM.tile), tl.arange(0, GEMM.tile) < count
         slot = tl.load(slots + place, live, 0)
-        routing_weight = tl.load(routing_weights + place, live, 0.0)[None, :]
-        sources = inputs + (slot // LAYER.top_k if IS_UP else place).to(tl.int64) * (
-            W.depth if IS_UP else W.padded_depth
-        )
-        targets = out + (place if IS_UP else slot).to(tl.int64) * OUT_WIDTH
+        routing_weight = load_routing_weights(routing_weights, place[None, :], live[None, :])
+        source = (slot // GEMM.slots_per_input if GEMM.is_up else place).to(tl.int64)
+        target = (place if GEMM.is_up else slot).to(tl.int64)
 
-        matrix = expert_matrix(weights, expert, W)
-        rows, half = weight_rows(block * OUTPUTS, W, OUTPUTS)
-        product = tl.zeros((PLAN.rows, TILE), tl.float32)
+        lines = weight_rows(block * OUTPUTS, W, OUTPUTS)
+        product = tl.zeros((PLAN.rows, GEMM.tile), tl.float32)
         for k in tl.range(0, W.depth, PLAN.depth, num_stages=PLAN.stages):
-            product = accumulate(product, matrix, rows, half, sources, live, k, W, PLAN.depth)
+            product = accumulate(
+                product, (weights, scales, smoothing), expert, lines, (inputs, input_scales, source, live), k,
+                W, GEMM.input_width, PLAN.depth,
+            )  # fmt: skip
 
         outputs = block * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
-        if IS_UP:
-            gate, up = split_halves(product, W)
+        if GEMM.is_up:
+            gate, up = gate_and_up(product, W)
             result = finish_up(gate, up, routing_weight, bias, expert, outputs, W, LAYER)
+            result = smooth(result, out_smoothing, expert, outputs, W.rows)
         else:
             result = finish_down(product, routing_weight, bias, True, expert, outputs, W, LAYER)
-        inside = live[None, :] & below(outputs, OUT_WIDTH, OUTPUTS)
-        tl.store(targets[None, :] + outputs, narrow(result, out.dtype.element_ty), inside)
+        if out_scales is None:
+            result = narrow(result, out.dtype.element_ty)
+        else:
+            codes, scale = quantize(result.T, out.dtype.element_ty, GEMM.output_panel)
+            store_scales(out_scales, scale, target[:, None], live[:, None], block, tl.arange(0, scale.shape[1]), GEMM)
+            result, outputs = codes.T, swap_digits(outputs)
+        inside = live[None, :] & below(outputs, GEMM.output_width, OUTPUTS)
+        tl.store(out + target[None, :] * GEMM.output_width + outputs, result, inside)

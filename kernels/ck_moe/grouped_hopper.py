@@ -1,232 +1,83 @@
-"""The grouped GEMM for 16-bit weights on Hopper, in Gluon. It computes what `grouped._grouped_kernel` does.
+"""The grouped GEMM on Hopper, in Gluon. It computes what `grouped._grouped_kernel` does.
 
-One warpgroup claims work and fills a ring of shared-memory stages: by TMA, or by cp.async where rows are gathered.
-Two others each multiply half of the token tile. Tokens are the MMA's rows here, so a short tile leaves one of them
-idle and costs about half. A tile's results wait in registers, and are stored while the next tile is multiplied.
+One warpgroup feeds a ring of shared-memory stages, and two multiply, in the way that suits the weights and the plan.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from ck_moe.epilogues import finish_down, finish_up
-from ck_moe.hopper import allocate_barriers, allocate_blocks, load_weights, sync_warps
+from ck_moe.feeder import feed, fill_arrivals
+from ck_moe.grouped_decoded import decode_and_multiply
+from ck_moe.grouped_direct import multiply_8_bits, multiply_16_bits
+from ck_moe.hopper import allocate_barriers, allocate_blocks, describe_rows, describe_scales, describe_words
 from ck_moe.layout import expert_matrix, prefetch_rows
-from ck_moe.primitives import below, start_next_kernel, wait_for_inputs
-from ck_moe.tile_walk import load_work, weight_blocks
+from ck_moe.packed import PackedLayout
+from ck_moe.plans import GemmPlan
+from ck_moe.primitives import start_next_kernel, wait_for_inputs
+from ck_moe.tile_walk import weight_blocks
+from ck_moe.weights import Layout, Matrices
 
-_SCALAR = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+if TYPE_CHECKING:
+    from ck_moe.grouped import GemmRule
 
-
-@gluon.constexpr_function
-def _output_layout(tokens: int, outputs: int) -> Any:
-    """Where wgmma leaves its results once the row shuffle is undone: eight neighbours in each thread."""
-    columns = [[0, 1 << bit] for bit in range(outputs.bit_length() - 1) if bit not in (3, 4)]
-    rows = [[8, 0]] + [[1 << bit, 0] for bit in range(6, tokens.bit_length() - 1)]
-    lanes = [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout(columns + rows, lanes, [[16, 0], [32, 0]], [], [tokens, outputs])
+# Blocks on a multiprocessor -> the registers of a thread that multiplies, and of one that feeds.
+_REGISTERS = {1: (224, 56), 2: (96, 48), 3: (64, 40)}
 
 
-@gluon.jit
-def _unshuffle(product: gl.tensor, W: gl.constexpr, LAYOUT: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """Gate and up [tokens, outputs] from columns in stored order. No data moves."""
-    TOKENS: gl.constexpr = product.shape[0]
-    OUTPUTS: gl.constexpr = product.shape[1] // W.halves
-    digits = product.reshape(TOKENS, OUTPUTS // 32, W.halves, 4, 4, 2).permute(0, 1, 4, 3, 5, 2)
-    if W.gated:
-        gate, up = gl.split(digits.reshape(TOKENS, OUTPUTS, 2))
-    else:
-        gate = digits.reshape(TOKENS, OUTPUTS)
-        up = gate
-    return gl.convert_layout(gate, LAYOUT, assert_trivial=True), gl.convert_layout(up, LAYOUT, assert_trivial=True)
+def describe_operands(
+    inputs: torch.Tensor, matrices: Matrices, layout: Layout, plan: GemmPlan, gemm: "GemmRule"
+) -> tuple[Any, ...]:
+    """The inputs, weights and weight scales."""
+    rows = inputs if gemm.is_up or gemm.decodes else describe_rows(inputs, gemm.tile // 2, plan.depth)
+    if not isinstance(layout, PackedLayout):
+        return rows, describe_rows(matrices.values, plan.rows, plan.depth), None
+    assert matrices.scales is not None
+    if gemm.decodes:
+        block = layout, plan.rows // 2, plan.depth
+        return rows, describe_words(matrices.values, *block), describe_scales(matrices.scales, *block)
+    weights = describe_rows(matrices.values.view(inputs.dtype), plan.rows, plan.depth)
+    return rows, weights, describe_scales(matrices.scales, layout, plan.rows, plan.depth)
 
 
-@gluon.jit
-def _advance(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    wraps = stage == STAGES - 1
-    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+def options(plan: GemmPlan, gemm: "GemmRule") -> tuple[tuple[int, int], dict[str, int]]:
+    multiplying, feeding = (232, 40) if gemm.quantized else _REGISTERS[plan.blocks if gemm.decodes else 1]
+    return (multiplying, feeding), {"maxnreg": (2 * multiplying + feeding) // 3}
 
 
 @gluon.jit
-def _sources(
-    x: gl.tensor, slots: gl.tensor, count: gl.tensor, line: gl.tensor, LAYER: gl.constexpr, WIDTH: gl.constexpr
-) -> gl.tensor:
-    return x + (gl.load(slots + line, line < count, 0) // LAYER.top_k).to(gl.int64) * WIDTH
-
-
-@gluon.jit
-def _post(notes: gl.shared_memory_descriptor, stage: gl.tensor, work: gl.tuple) -> None:
-    """Tell the other warpgroups what work starts at this stage; the stage's barrier publishes it."""
-    for i in gl.static_range(4):
-        notes.index(4 * stage + i).store(gl.full([1], work[i], gl.int32, _SCALAR))
-    sync_warps()
-
-
-@gluon.jit
-def _read(notes: gl.shared_memory_descriptor, stage: gl.tensor, FIELD: gl.constexpr) -> gl.tensor:
-    return gl.max(notes.index(4 * stage + FIELD).load(_SCALAR), 0)
-
-
-@gluon.jit
-def _await_work(ring: gl.tuple, stage: gl.tensor, phase: gl.tensor) -> gl.tuple:
-    _, _, filled, _, notes = ring
-    mbarrier.wait(filled.index(stage), phase)
-    return _read(notes, stage, 0), _read(notes, stage, 1), _read(notes, stage, 2), _read(notes, stage, 3)
-
-
-@gluon.jit
-def _produce(
+def _multiply(
     ring: gl.tuple,
-    weights: tma.tensor_descriptor,
-    inputs: gl.base_value,
-    slots: gl.tensor,
-    tiles: gl.tensor,
-    live_tiles: gl.tensor,
-    claimed: gl.tensor,
+    targets: gl.tuple,
     W: gl.constexpr,
     LAYER: gl.constexpr,
     PLAN: gl.constexpr,
-    IS_UP: gl.constexpr,
-) -> None:
-    token_stages, weight_stages, filled, freed, notes = ring
-    TOKENS: gl.constexpr = token_stages.shape[1]
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    WEIGHT_BYTES: gl.constexpr = PLAN.rows * PLAN.depth * 2
-    HALF_BYTES: gl.constexpr = TOKENS * PLAN.depth * 2
-    # Work is claimed as late as its latency allows: blocks that share weights then run together and meet in L2.
-    CLAIM_AT: gl.constexpr = max(0, (W.depth - 1) // PLAN.depth - 1) * PLAN.depth
-    line = gl.arange(0, TOKENS, gl.SliceLayout(1, LAYOUT))[:, None]
-    across = gl.arange(0, PLAN.depth, gl.SliceLayout(0, LAYOUT))[None, :]
-    stage, phase = 0, 1
-    tile_count = gl.load(live_tiles)
-    work = load_work(tiles, tile_count, gl.program_id(0), W, PLAN)
-    while work[2] > 0:
-        expert, start, count, block = work
-        both = count > TOKENS
-        if IS_UP:
-            first = _sources(inputs, slots + start, count, line, LAYER, W.depth) + across
-            second = _sources(inputs, slots + start, count, line + TOKENS, LAYER, W.depth) + across
-        for k in range(0, W.depth, PLAN.depth):
-            mbarrier.wait(freed.index(stage), phase)
-            if k == 0:
-                _post(notes, stage, (expert, start, count, block))
-            arrived = filled.index(stage)
-            halves = token_stages.index(2 * stage), token_stages.index(2 * stage + 1)
-            if IS_UP:
-                mbarrier.expect(arrived, WEIGHT_BYTES)
-            else:
-                mbarrier.expect(arrived, WEIGHT_BYTES + HALF_BYTES, pred=~both)
-                mbarrier.expect(arrived, WEIGHT_BYTES + 2 * HALF_BYTES, pred=both)
-            load_weights(weights, expert, block * PLAN.rows, k, arrived, weight_stages.index(stage), W)
-            if IS_UP:
-                inside = below(k + across, W.depth, PLAN.depth)
-                async_copy.async_copy_global_to_shared(halves[0], first + k, inside & (line < count))
-                if both:
-                    async_copy.async_copy_global_to_shared(halves[1], second + k, inside & (line + TOKENS < count))
-                async_copy.mbarrier_arrive(arrived, increment_count=False)
-            else:
-                tma.async_copy_global_to_shared(inputs, [start, k], arrived, halves[0])
-                tma.async_copy_global_to_shared(inputs, [start + TOKENS, k], arrived, halves[1], pred=both)
-            stage, phase = _advance(stage, phase, PLAN.stages)
-            if k == CLAIM_AT:
-                index = gl.num_programs(0) + gl.atomic_add(claimed, 1, sem="relaxed")
-                work = load_work(tiles, tile_count, index, W, PLAN)
-    mbarrier.wait(freed.index(stage), phase)
-    _post(notes, stage, work)
-    mbarrier.arrive(filled.index(stage), count=1 + 128 * IS_UP)
-
-
-@gluon.jit
-def _release_previous(freed: gl.shared_memory_descriptor, stage: gl.tensor, wanted: gl.tensor) -> None:
-    sync_warps()  # one thread signals for four warps, which must all be done with the stage
-    mbarrier.arrive(freed.index(gl.where(stage == 0, freed.shape[0], stage) - 1), pred=wanted)
-
-
-@gluon.jit
-def _consume(
-    ring: gl.tuple,
-    bias: gl.tensor,
-    out: gl.tensor,
-    slots: gl.tensor,
-    routing_weights: gl.tensor,
-    W: gl.constexpr,
-    LAYER: gl.constexpr,
-    PLAN: gl.constexpr,
-    WIDTH: gl.constexpr,
-    IS_UP: gl.constexpr,
+    GEMM: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
-    token_stages, weight_stages, filled, freed, _ = ring
-    TOKENS: gl.constexpr = token_stages.shape[1]
-    OUTPUTS: gl.constexpr = PLAN.rows // W.halves
-    STEPS: gl.constexpr = (W.depth + PLAN.depth - 1) // PLAN.depth
-    STORED_PER_STEP: gl.constexpr = (OUTPUTS // 32 + STEPS - 1) // STEPS * 32
-    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PLAN.rows, 16])
-    LAYOUT: gl.constexpr = _output_layout(TOKENS, OUTPUTS)
-    line = HALF * TOKENS + gl.arange(0, TOKENS, gl.SliceLayout(1, LAYOUT))[:, None]
-    column = gl.arange(0, OUTPUTS, gl.SliceLayout(0, LAYOUT))[None, :]
-
-    held = gl.zeros((TOKENS, OUTPUTS), out.dtype.element_ty, LAYOUT)
-    held_row, held_first = line * 0 - 1, 0
-    stage, phase = 0, 0
-    expert, start, count, block = _await_work(ring, stage, phase)
-    while count > 0:
-        if count > HALF * TOKENS:
-            live = line < count
-            row = gl.where(live, start + line, -1) if IS_UP else gl.load(slots + start + line, live, -1)
-            routing_weight = gl.load(routing_weights + start + line, live, 0.0)
-            product = hopper.warpgroup_mma_init(gl.zeros((TOKENS, PLAN.rows), gl.float32, MMA))
-            for step in range(STEPS):
-                mbarrier.wait(filled.index(stage), phase)
-                if IS_UP:
-                    hopper.fence_async_shared()  # cp.async writes are not ordered with wgmma's reads
-                _store(out, held, held_row, held_first, column, column // STORED_PER_STEP == step, WIDTH)
-                operands = token_stages.index(2 * stage + HALF), weight_stages.index(stage).permute((1, 0))
-                product = hopper.warpgroup_mma(operands[0], operands[1], product, use_acc=step > 0, is_async=True)
-                product = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, (product,)))
-                _release_previous(freed, stage, step > 0)
-                stage, phase = _advance(stage, phase, PLAN.stages)
-            gate, up = _unshuffle(hopper.warpgroup_mma_wait(0, (product,)), W, LAYOUT)
-            _release_previous(freed, stage, True)
-            held_row, held_first = row, block * OUTPUTS
-            if IS_UP:
-                result = finish_up(gate, up, routing_weight, bias, expert, held_first + column, W, LAYER)
-            else:
-                result = finish_down(gate, routing_weight, bias, True, expert, held_first + column, W, LAYER)
-            held = result.to(out.dtype.element_ty)
-        else:
-            for _step in range(STEPS):
-                mbarrier.wait(filled.index(stage), phase)
-                stage, phase = _advance(stage, phase, PLAN.stages)
-                _release_previous(freed, stage, True)
-        expert, start, count, block = _await_work(ring, stage, phase)
-    _store(out, held, held_row, held_first, column, True, WIDTH)
-
-
-@gluon.jit
-def _store(
-    out: gl.tensor,
-    values: gl.tensor,
-    row: gl.tensor,
-    first: gl.tensor,
-    column: gl.tensor,
-    wanted: gl.tensor,
-    WIDTH: gl.constexpr,
-) -> None:
-    inside = (row >= 0) & below(first + column, WIDTH, values.shape[1]) & wanted
-    gl.store(out + (row.to(gl.int64) * WIDTH + first) + column, values, inside)
+    if GEMM.decodes:
+        decode_and_multiply(ring, targets, W, LAYER, PLAN, GEMM, HALF)
+    elif GEMM.quantized:
+        multiply_8_bits(ring, targets, W, LAYER, PLAN, GEMM, HALF)
+    else:
+        multiply_16_bits(ring, targets, W, LAYER, PLAN, GEMM, HALF)
 
 
 @gluon.jit
 def grouped_kernel(
-    weight_tiles: tma.tensor_descriptor,
     inputs: gl.base_value,
+    weight_tiles: tma.tensor_descriptor,
+    scale_tiles: tma.tensor_descriptor,
+    input_scales: gl.tensor,
     weights: gl.tensor,
     bias: gl.tensor,
+    out_smoothing: gl.tensor,
     out: gl.tensor,
+    out_scales: gl.tensor,
     slots: gl.tensor,
     routing_weights: gl.tensor,
     tiles: gl.tensor,
@@ -235,15 +86,24 @@ def grouped_kernel(
     W: gl.constexpr,
     LAYER: gl.constexpr,
     PLAN: gl.constexpr,
-    TILE: gl.constexpr,
-    OUT_WIDTH: gl.constexpr,
-    IS_UP: gl.constexpr,
+    GEMM: gl.constexpr,
+    MULTIPLYING_REGISTERS: gl.constexpr,
+    FEEDING_REGISTERS: gl.constexpr,
 ) -> None:
-    DTYPE: gl.constexpr = out.dtype.element_ty
-    token_stages = gl.allocate_shared_memory(DTYPE, [2 * PLAN.stages, TILE // 2, PLAN.depth], weight_tiles.layout)
-    notes = gl.allocate_shared_memory(gl.int32, [4 * PLAN.stages, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    filled = allocate_barriers(PLAN.stages, 1 + 128 * IS_UP)  # TMA, and each thread that gathers
-    ring = token_stages, allocate_blocks(weight_tiles, PLAN.stages), filled, allocate_barriers(PLAN.stages, 2), notes
+    WEIGHT_PIECES: gl.constexpr = 2 if GEMM.decodes else 1
+    TOKEN_PIECES: gl.constexpr = 2 // WEIGHT_PIECES
+    TOKEN_SHAPE: gl.constexpr = [TOKEN_PIECES * PLAN.stages, GEMM.tile // TOKEN_PIECES, PLAN.depth]
+    TOKEN_LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 16, 2) if GEMM.decodes else weight_tiles.layout
+    FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    ring = (
+        gl.allocate_shared_memory(W.operand if GEMM.decodes else weight_tiles.dtype, TOKEN_SHAPE, TOKEN_LAYOUT),
+        allocate_blocks(weight_tiles, WEIGHT_PIECES * PLAN.stages),
+        gl.allocate_shared_memory(gl.float32, [PLAN.stages, GEMM.tile], FLAT) if GEMM.quantized else input_scales,
+        allocate_blocks(scale_tiles, WEIGHT_PIECES * PLAN.stages) if W.packed else scale_tiles,
+        allocate_barriers(PLAN.stages, fill_arrivals(GEMM.is_up, W.packed)),
+        allocate_barriers(PLAN.stages, 2),
+        gl.allocate_shared_memory(gl.int32, [4 * PLAN.stages, 1], FLAT),
+    )
     hopper.fence_async_shared()
     # While the kernel before this one finishes, guess that each expert has one tile and start on its weights.
     BLOCKS: gl.constexpr = weight_blocks(W.stored_rows, PLAN.rows)
@@ -251,12 +111,14 @@ def grouped_kernel(
     prefetch_rows(expert_matrix(weights, guess, W), row, guess < LAYER.experts, W, PLAN.rows, PLAN.prefetch)
     wait_for_inputs()
     start_next_kernel()
+    sources, order = (inputs, weight_tiles, input_scales, scale_tiles), (slots, tiles, live_tiles, claimed + GEMM.is_up)
+    targets = bias, out_smoothing, out, out_scales, slots, routing_weights
     gl.warp_specialize(
         [
-            (_consume, (ring, bias, out, slots, routing_weights, W, LAYER, PLAN, OUT_WIDTH, IS_UP, gl.constexpr(0))),
-            (_consume, (ring, bias, out, slots, routing_weights, W, LAYER, PLAN, OUT_WIDTH, IS_UP, gl.constexpr(1))),
-            (_produce, (ring, weight_tiles, inputs, slots, tiles, live_tiles, claimed + IS_UP, W, LAYER, PLAN, IS_UP)),
+            (_multiply, (ring, targets, W, LAYER, PLAN, GEMM, gl.constexpr(0))),
+            (_multiply, (ring, targets, W, LAYER, PLAN, GEMM, gl.constexpr(1))),
+            (feed, (ring, sources, order, W, PLAN, GEMM)),
         ],
         [4, 4],
-        [224, 56],
+        [MULTIPLYING_REGISTERS, FEEDING_REGISTERS],
     )

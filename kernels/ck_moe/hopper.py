@@ -1,6 +1,7 @@
-"""What the two Gluon kernels share: TMA descriptors and barriers."""
+"""What the Gluon kernels share: TMA descriptors, rings of shared memory, and their barriers."""
 
 import functools
+from collections.abc import Sequence
 
 import torch
 from triton.experimental import gluon
@@ -8,22 +9,67 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from ck_moe.packed import PackedLayout
+
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in Triton 3.7
+_shared_layout = functools.cache(gl.NVMMASharedLayout)
 
 
-@functools.cache
-def _swizzle(depth: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(swizzle_byte_width=2 * depth, element_bitwidth=16, rank=2)
+def _describe(tensor: torch.Tensor, block: Sequence[int], swizzled: bool = True) -> TensorDescriptor:
+    """TMA fills what lies past the tensor's edges with zeros."""
+    swizzle = min(128, block[-1] * tensor.itemsize) if swizzled else 0
+    return TensorDescriptor.from_tensor(tensor, list(block), _shared_layout(swizzle, 8 * tensor.itemsize, len(block)))
 
 
 def describe_rows(tensor: torch.Tensor, rows: int, depth: int) -> TensorDescriptor:
-    """`tensor` as one tall matrix, read in blocks of rows x depth; TMA fills what lies past its edges with zeros."""
-    return TensorDescriptor.from_tensor(tensor.flatten(0, -2), [rows, depth], _swizzle(depth))
+    """`tensor` as one tall matrix, read in blocks of rows x depth."""
+    return _describe(tensor.flatten(0, -2), (rows, depth))
+
+
+def describe_words(words: torch.Tensor, layout: PackedLayout, rows: int, depth: int) -> TensorDescriptor:
+    """Blocks [1, panels, lines, words]. A 4-bit row is too short to move well, so eight make a line."""
+    fold, panel = 8 if layout.bits == 4 else 1, min(depth, layout.panel)
+    lines = words.view(len(words), layout.panels, layout.stored_rows // fold, -1)
+    return _describe(lines, (1, depth // panel, rows // fold, fold * panel * layout.bits // 32))
+
+
+def describe_scales(scales: torch.Tensor, layout: PackedLayout, rows: int, depth: int) -> TensorDescriptor:
+    return _describe(scales, (1, max(1, depth // layout.group), rows // layout.scale_rows), swizzled=False)
+
+
+@gluon.constexpr_function
+def _bytes(shape: Sequence[int], dtype: gl.dtype) -> int:
+    bits = dtype.primitive_bitwidth
+    for size in shape:
+        bits *= size
+    return bits // 8
+
+
+@gluon.constexpr_function
+def block_bytes(blocks: gl.shared_memory_descriptor_type) -> int:
+    return _bytes(list(blocks.shape)[1:], blocks.element_ty)
+
+
+@gluon.constexpr_function
+def _spacing(size: int) -> int:
+    """TMA writes at multiples of 128 bytes, so smaller blocks leave gaps."""
+    return max(1, 128 // size)
+
+
+@gluon.constexpr_function
+def _ring_shape(count: int, shape: Sequence[int], dtype: gl.dtype) -> list[int]:
+    return [count * _spacing(_bytes(shape, dtype)), *shape]
 
 
 @gluon.jit
 def allocate_blocks(source: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(source.dtype, [COUNT, source.block_shape[0], source.block_shape[1]], source.layout)
+    SHAPE: gl.constexpr = _ring_shape(COUNT, source.block_type.shape, source.dtype)
+    return gl.allocate_shared_memory(source.dtype, SHAPE, source.layout)
+
+
+@gluon.jit
+def block_at(blocks: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shared_memory_descriptor:
+    return blocks.index(index * _spacing(block_bytes(blocks.type)))
 
 
 @gluon.jit
@@ -44,8 +90,27 @@ def load_weights(
     block: gl.shared_memory_descriptor,
     W: gl.constexpr,
 ) -> None:
-    """Start copying the block at this stored row and depth. Rows past the matrix's last are another panel's."""
-    corner = [(expert * W.panels + k // W.panel) * W.stored_rows + row, k % W.panel]
-    if W.panels == 1:
+    """Start copying the block at this stored row and depth.
+
+    From `describe_rows`, rows past the matrix's last are another panel's.
+    """
+    if len(block.shape) == 4:
+        corner = [expert, k // W.panel, row // 8 if W.bits == 4 else row, 0 if W.bits == 4 else k % W.panel // 4]
+    elif W.panels == 1:
         corner = [expert * W.stored_rows + row, k]
+    else:
+        corner = [(expert * W.panels + k // W.panel) * W.stored_rows + row, k % W.panel]
     tma.async_copy_global_to_shared(source, corner, arrived, block)
+
+
+@gluon.jit
+def load_scales(
+    source: tma.tensor_descriptor,
+    expert: gl.tensor,
+    row: gl.tensor,
+    k: gl.tensor,
+    arrived: gl.shared_memory_descriptor,
+    block: gl.shared_memory_descriptor,
+    W: gl.constexpr,
+) -> None:
+    tma.async_copy_global_to_shared(source, [expert, k // W.group, row // W.scale_rows], arrived, block)

@@ -13,6 +13,7 @@ import triton
 from ck_moe.constants import CompileTime, as_constants
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 @dataclass(frozen=True)
@@ -91,3 +92,7 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def dense_or_none(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else dense(tensor)

@@ -5,7 +5,7 @@ rows of one panel is contiguous. Rows go in groups of 32, gate and up groups alt
 8c + 2j + e lies at 8j + 2c + e: the eight accumulator columns of one wgmma thread are then eight neighbouring
 outputs, which it can store as 16 bytes.
 
-Another weight format subclasses MatrixLayout with its own `shuffle`, `unshuffle` and `load_tile`.
+This is the layout of weights with no scales; `packed.py` has that of quantized ones.
 """
 
 from dataclasses import dataclass, field
@@ -71,6 +71,17 @@ def round_up(size: int, step: int) -> int:
     return -(-size // step) * step
 
 
+def split_halves(plain: torch.Tensor, halves: int, interleaved: bool) -> torch.Tensor:
+    """A view [..., halves, rows, columns] of [..., halves * rows, columns]."""
+    return plain.unflatten(-2, (-1, halves)).transpose(-3, -2) if interleaved else plain.unflatten(-2, (halves, -1))
+
+
+def join_halves(halves: torch.Tensor, interleaved: bool) -> torch.Tensor:
+    """A contiguous copy, with `split_halves` undone."""
+    ordered = halves.transpose(-3, -2) if interleaved else halves
+    return ordered.clone(memory_format=torch.contiguous_format).flatten(-3, -2)
+
+
 @dataclass(frozen=True)
 class MatrixLayout(CompileTime):
     """Weights stored in their own dtype. `rows` counts outputs, so a gated matrix has twice as many."""
@@ -86,6 +97,7 @@ class MatrixLayout(CompileTime):
     panels: int = field(init=False)
     panel_words: int = field(init=False)  # stored elements in one row of one panel
 
+    packed: ClassVar[bool] = False
     load_tile: ClassVar[Any] = _load_tile
     decodes: ClassVar[bool] = False  # whether `load_tile` computes its result in registers
 
@@ -113,7 +125,7 @@ class MatrixLayout(CompileTime):
     def shuffle(self, plain: torch.Tensor, interleaved: bool = False) -> torch.Tensor:
         """[..., halves * rows, depth], gate rows first unless `interleaved` -> [..., *shape]."""
         halves = plain.new_zeros(*plain.shape[:-2], self.halves, self.padded_rows, self.padded_depth)
-        halves[..., : self.rows, : self.depth] = self._split_halves(plain, interleaved)
+        halves[..., : self.rows, : self.depth] = split_halves(plain, self.halves, interleaved)
         digits = halves.view(-1, self.halves, self.padded_rows // ROW_GROUP, 4, 4, 2, self.panels, self.panel)
         stored = digits.permute(0, 6, 2, 1, 4, 3, 5, 7)
         return stored.reshape(*plain.shape[:-2], self.panels, self.stored_rows, self.panel)
@@ -122,11 +134,4 @@ class MatrixLayout(CompileTime):
         leading = shuffled.shape[:-3]
         digits = shuffled.reshape(-1, self.panels, self.padded_rows // ROW_GROUP, self.halves, 4, 4, 2, self.panel)
         halves = digits.permute(0, 3, 2, 5, 4, 6, 1, 7).reshape(*leading, self.halves, self.padded_rows, -1)
-        plain = shuffled.new_empty(*leading, self.halves * self.rows, self.depth)
-        self._split_halves(plain, interleaved).copy_(halves[..., : self.rows, : self.depth])
-        return plain
-
-    def _split_halves(self, plain: torch.Tensor, interleaved: bool) -> torch.Tensor:
-        if interleaved:
-            return plain.unflatten(-2, (self.rows, self.halves)).transpose(-3, -2)
-        return plain.unflatten(-2, (self.halves, self.rows))
+        return join_halves(halves[..., : self.rows, : self.depth], interleaved)

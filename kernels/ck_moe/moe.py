@@ -6,13 +6,13 @@ import torch
 
 from ck_moe.chain import CallFacts, Routes, launch_layer, scratch_bytes
 from ck_moe.epilogues import LayerRule
-from ck_moe.launch import dense
+from ck_moe.launch import FLOATS, dense, dense_or_none
 from ck_moe.plans import OneKernelPlan, Plan, Problem, find_fault
 from ck_moe.replay import run_chain
 from ck_moe.routing import MAX_TOP_K, Routing, RoutingRule
 from ck_moe.schedule import choose_plan, warmup_token_counts
 from ck_moe.sort import check_ids, check_slots
-from ck_moe.weights import DTYPES, Experts
+from ck_moe.weights import Experts
 
 
 def fused_experts(
@@ -32,7 +32,7 @@ def fused_experts(
     check_ids(ids, expert_map)
     if len(ids) != len(x) or not 1 <= ids.shape[1] <= MAX_TOP_K:
         raise ValueError(f"ids must be [{len(x)}, top_k] with top_k from 1 to {MAX_TOP_K}, not {list(ids.shape)}")
-    if weights.shape != ids.shape or weights.dtype not in DTYPES:
+    if weights.shape != ids.shape or weights.dtype not in FLOATS:
         raise ValueError(
             f"weights must be floats of shape {list(ids.shape)}, not {weights.dtype} {list(weights.shape)}"
         )
@@ -131,7 +131,6 @@ def _run(
         raise ValueError(f"plan takes at most {plan.tokens} tokens, not {tokens}")
     layer = LayerRule(problem.experts, problem.global_experts, top_k, experts.activation, bool(weight_on_input))
     workspace = _workspace(x, workspace, scratch_bytes(problem, tokens, plan))
-    matrices = experts.w13, experts.w2, experts.w13_bias, experts.w2_bias
-    operands = dense(x), out, workspace, None if expert_map is None else dense(expert_map), *matrices, *routes
+    operands = dense(x), out, workspace, dense_or_none(expert_map), *experts.up, *experts.down, *routes
     run_chain(launch_layer, CallFacts(problem, layer, plan, routing, type(experts)), operands, x.device)
     return out

@@ -11,14 +11,14 @@ import triton
 import triton.language as tl
 
 from ck_moe import one_kernel_hopper
-from ck_moe.assignment import block_position, find_expert, read_routes, read_weights, take_slots
+from ck_moe.assignment import block_position, find_expert, read_routes, read_weights, slice_count, take_slots
 from ck_moe.epilogues import LayerRule, finish_down, finish_up
 from ck_moe.launch import launch
-from ck_moe.layout import expert_matrix
 from ck_moe.plans import OneKernelPlan
-from ck_moe.primitives import below, dot, narrow, start_next_kernel, wait_for_inputs
+from ck_moe.primitives import below, narrow, start_next_kernel, wait_for_inputs
+from ck_moe.quantize import smooth
 from ck_moe.routing import RoutingCall
-from ck_moe.streaming import accumulate, split_halves, weight_rows
+from ck_moe.streaming import accumulate, gate_and_up, multiply, weight_rows
 from ck_moe.weights import Experts
 
 
@@ -37,7 +37,8 @@ def run_one_kernel(
     router = (routing.logits, routing.bias, routing.padding, routing.rule) if routing else (None,) * 4
     blocks = routing.rule.experts_block if routing else 1, triton.next_power_of_2(layer.top_k)
     sources: tuple[Any, ...]
-    kernel, sources = _one_kernel, (x, experts.w13, experts.w2)
+    kernel, sources = _one_kernel, (x, experts.w13, experts.w13_scales, experts.w13_smoothing)
+    sources += experts.w2, experts.w2_scales, experts.w2_smoothing
     if plan.pipeline == "hopper":
         kernel = one_kernel_hopper.one_kernel
         sources = *one_kernel_hopper.describe_operands(x, experts, plan), experts.w13
@@ -56,8 +57,8 @@ def run_one_kernel(
 @triton.jit
 def _expert_slice(
     x: tl.tensor,
-    up_matrix: tl.tensor,
-    down_matrix: tl.tensor,
+    up_matrices: tl.tuple,
+    down_matrices: tl.tuple,
     up_bias: tl.tensor,
     down_bias: tl.tensor,
     targets: tl.tensor,
@@ -71,20 +72,22 @@ def _expert_slice(
     PLAN: tl.constexpr,
 ) -> None:
     first = part * PLAN.slice
-    rows, half = weight_rows(first, UP, PLAN.slice)
-    inputs = x + tl.arange(0, PLAN.tokens) * UP.depth
+    lines = weight_rows(first, UP, PLAN.slice)
+    token = tl.arange(0, PLAN.tokens)
     product = tl.zeros((PLAN.slice * UP.halves, PLAN.tokens), tl.float32)
     for k in tl.range(0, UP.depth, PLAN.up_depth, num_stages=PLAN.up_stages):
-        product = accumulate(product, up_matrix, rows, half, inputs, live, k, UP, PLAN.up_depth)
-    gate, up = split_halves(product, UP)
+        product = accumulate(
+            product, up_matrices, expert, lines, (x, None, token, live), k, UP, UP.depth, PLAN.up_depth
+        )
+    gate, up = gate_and_up(product, UP)
     inner = first + tl.arange(0, PLAN.slice)[:, None]
     activated = finish_up(gate, up, routing_weight[None, :], up_bias, expert, inner, UP, LAYER)
-    activated = narrow(activated, x.dtype.element_ty)
+    activated = narrow(smooth(activated, down_matrices[2], expert, inner, UP.rows), x.dtype.element_ty)
 
     for row in tl.range(0, DOWN.rows, PLAN.down_rows, num_stages=PLAN.down_stages):
         outputs = row + tl.arange(0, PLAN.down_rows)
-        tile = DOWN.load_tile(down_matrix, outputs, 0, first, DOWN, PLAN.slice)
-        partial = dot(tile, activated, tl.zeros((PLAN.down_rows, PLAN.tokens), tl.float32))
+        partial = tl.zeros((PLAN.down_rows, PLAN.tokens), tl.float32)
+        partial = multiply(partial, down_matrices, expert, (outputs, 0), activated, first, DOWN)
         partial = finish_down(
             partial, routing_weight[None, :], down_bias, part == 0, expert, outputs[:, None], DOWN, LAYER
         )
@@ -96,7 +99,11 @@ def _expert_slice(
 def _one_kernel(
     x: tl.tensor,
     w13: tl.tensor,
+    up_scales: tl.tensor,
+    up_smoothing: tl.tensor,
     w2: tl.tensor,
+    down_scales: tl.tensor,
+    down_smoothing: tl.tensor,
     up_bias: tl.tensor,
     down_bias: tl.tensor,
     routed_weights: tl.tensor,
@@ -115,7 +122,7 @@ def _one_kernel(
     EXPERTS_BLOCK: tl.constexpr,
     TOP_K_BLOCK: tl.constexpr,
 ) -> None:
-    SLICES: tl.constexpr = (UP.rows + PLAN.slice - 1) // PLAN.slice
+    SLICES: tl.constexpr = slice_count(UP.rows, PLAN.slice)
     owner, part = block_position(UP, PLAN)
     wait_for_inputs()
     start_next_kernel()
@@ -126,11 +133,10 @@ def _one_kernel(
     choice = read_routes(routes, router, token, column, place, tokens, ROUTING, LAYER)
     expert, mine, passes = find_expert(choice[0], expert_map, owner, token, place, tokens, LAYER)
     weights = read_weights(routes, router, choice, token, place, tokens, ROUTING, LAYER)
-    up_matrix, down_matrix = expert_matrix(w13, expert, UP), expert_matrix(w2, expert, DOWN)
+    up, down = (w13, up_scales, up_smoothing), (w2, down_scales, down_smoothing)
     for _ in tl.range(passes, num_stages=1):
         slot, routing_weight, mine = take_slots(mine, weights, token, place, tl.arange(0, PLAN.tokens), LAYER)
         targets = parts + (slot * SLICES + part).to(tl.int64) * DOWN.rows
         _expert_slice(
-            x, up_matrix, down_matrix, up_bias, down_bias, targets, slot >= 0, routing_weight, expert, part,
-            UP, DOWN, LAYER, PLAN,
-        )  # fmt: skip
+            x, up, down, up_bias, down_bias, targets, slot >= 0, routing_weight, expert, part, UP, DOWN, LAYER, PLAN
+        )

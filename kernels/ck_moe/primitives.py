@@ -40,8 +40,12 @@ def prefetch(pointer: tl.tensor, size: tl.tensor) -> None:
 
 @triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
-    if INTERPRETED and x.dtype == tl.bfloat16:  # its own conversion is slow and mangles subnormals
+    # The interpreter's own conversions are slow, and mangle subnormals.
+    if INTERPRETED and x.dtype == tl.bfloat16:
         x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    if INTERPRETED and x.dtype == tl.float8e4nv:
+        bits = x.to(tl.int8, bitcast=True).to(tl.int32)
+        x = (bits << 20 & -0x78100000).to(tl.float32, bitcast=True) * 2.0**120
     return x.to(tl.float32)
 
 

@@ -8,7 +8,7 @@ import torch
 import triton
 
 from ck_moe.constants import CompileTime
-from ck_moe.launch import INTERPRETED, dense, launch
+from ck_moe.launch import FLOATS, INTERPRETED, dense, dense_or_none, launch
 from ck_moe.routing_kernel import route_kernel
 
 MAX_EXPERTS = 1024
@@ -82,7 +82,7 @@ class Routing:
         return rule
 
     def bind(self, logits: torch.Tensor, padding: torch.Tensor | None) -> "RoutingCall":
-        if logits.ndim != 2 or logits.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        if logits.ndim != 2 or logits.dtype not in FLOATS:
             found = f"{logits.dtype} {list(logits.shape)}"
             raise ValueError(f"logits must be [tokens, experts] in bfloat16, float16 or float32, not {found}")
         rule = self.check(logits.shape[1])
@@ -91,8 +91,7 @@ class Routing:
         for name, tensor in (("bias", self.bias), ("padding", padding)):
             if tensor is not None and tensor.device != logits.device:
                 raise ValueError(f"{name} is on {tensor.device}, but logits are on {logits.device}")
-        bias, padding = (None if tensor is None else dense(tensor) for tensor in (self.bias, padding))
-        return RoutingCall(dense(logits), bias, padding, rule)
+        return RoutingCall(dense(logits), dense_or_none(self.bias), dense_or_none(padding), rule)
 
     def __call__(self, logits: torch.Tensor, padding: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
         call = self.bind(logits, padding)

@@ -36,7 +36,7 @@ def guess_plan(problem: Problem, tokens: int) -> Plan:
 def _candidates(problem: Problem, load: _Load) -> Iterator[Plan]:
     if problem.device.arch == "interpreter":
         yield _interpreted(problem, load)
-    expert_bytes = (2 + problem.gated) * problem.hidden * problem.intermediate * problem.dtype.itemsize
+    expert_bytes = (2 + problem.gated) * problem.hidden * problem.intermediate * problem.weight_bits / 8
     if load.tokens == 1 or (load.tokens <= 16 and load.active_experts * expert_bytes <= _ONE_KERNEL_BYTES):
         yield from _one_kernel(problem, load)
     up_rows, down_rows = problem.intermediate * (1 + problem.gated), problem.hidden
@@ -94,7 +94,11 @@ def _hopper_gemm(problem: Problem, load: _Load, weight_rows: int) -> GemmPlan:
 def _interpreted(problem: Problem, load: _Load) -> Plan:
     """The interpreter pays for each block and step, and little for their size."""
     hidden, inner = (min(256, max(32, triton.next_power_of_2(n))) for n in (problem.hidden, problem.intermediate))
+    up_depth, down_depth = hidden, inner
+    if problem.weight_bits == 8:
+        up_depth, down_depth = (layout.panel for layout in problem.packed_layouts)
     if load.tokens <= 16:
-        return OneKernelPlan(16, inner, hidden, 1, hidden, 1, routed_tokens=4)
-    up = GemmPlan(min(256, inner * (1 + problem.gated)), hidden, stages=1, blocks=1)
-    return GroupedPlan(64, up, GemmPlan(hidden, inner, stages=1, blocks=1))
+        return OneKernelPlan(16, down_depth, up_depth, 1, hidden, 1, routed_tokens=4)
+    up = GemmPlan(min(256, inner * (1 + problem.gated)), up_depth, stages=1, blocks=1)
+    quantize = problem.scheme is not None and problem.scheme.quantize_inputs
+    return GroupedPlan(64, up, GemmPlan(hidden, down_depth, stages=1, blocks=1), quantize)

@@ -1,7 +1,8 @@
 """Group the slots (token * top_k + choice) by expert, on the GPU, and cut each group into token tiles.
 
 A slot's place is found by counting the slots that go before it, so the sort is stable and needs no atomics and no
-zeroed memory. Few slots take one launch. Many are counted in chunks first, and the counts scanned.
+zeroed memory. Few slots take one launch. Many are counted in chunks first, and the counts scanned. The last
+launch has blocks to spare, so it also quantizes the layer's input when a plan asks for that.
 """
 
 from typing import NamedTuple
@@ -10,8 +11,10 @@ import torch
 import triton
 import triton.language as tl
 
-from ck_moe.launch import INTERPRETED, dense, launch
+from ck_moe.launch import INTERPRETED, dense, dense_or_none, launch
+from ck_moe.packed import PackedLayout
 from ck_moe.primitives import start_next_kernel, wait_for_inputs, widen
+from ck_moe.quantize import quantize_inputs
 from ck_moe.routing import MAX_EXPERTS
 from ck_moe.routing_kernel import local_expert
 from ck_moe.scratch import Scratch
@@ -20,6 +23,7 @@ ONE_LAUNCH_SLOTS = (256, 512, 1024, 2048)  # a kernel for each: it compares ever
 MAX_SLOTS = 2**30
 _CHUNK = 256
 _SCANNED_EXPERTS = 8
+_QUANTIZED_PANELS = 32  # for each block
 
 
 class SortedSlots(NamedTuple):
@@ -50,6 +54,16 @@ class SortBuffers(NamedTuple):
         return cls(
             result, scratch.take(torch.int32, 1 + triton.cdiv(slots, _CHUNK), _bins(experts)) if chunked else None
         )
+
+
+class InputsToQuantize(NamedTuple):
+    """`codes` and `scales` get a row for each token, or with smoothing one for each slot."""
+
+    x: torch.Tensor
+    smoothing: torch.Tensor | None
+    codes: torch.Tensor
+    scales: torch.Tensor
+    layout: PackedLayout
 
 
 def _bins(experts: int) -> int:
@@ -91,8 +105,7 @@ def sort_slots(
             f"weights must have the shape and device of ids, not {list(weights.shape)} on {weights.device}"
         )
     buffers = SortBuffers.take(Scratch(ids.device), ids.numel(), num_experts, tile, weights is not None)
-    weights, expert_map = (None if tensor is None else dense(tensor) for tensor in (weights, expert_map))
-    return sort_into(buffers, dense(ids), weights, expert_map, num_experts, tile)
+    return sort_into(buffers, dense(ids), dense_or_none(weights), dense_or_none(expert_map), num_experts, tile)
 
 
 def sort_into(
@@ -102,6 +115,7 @@ def sort_into(
     expert_map: torch.Tensor | None,
     experts: int,
     tile: int,
+    inputs: InputsToQuantize | None = None,
 ) -> SortedSlots:
     slots, device, bins = ids.numel(), ids.device, _bins(experts)
     source = ids, expert_map, slots, experts if expert_map is None else len(expert_map), experts, bins
@@ -113,9 +127,11 @@ def sort_into(
         launch(_count_kernel, (chunks,), device, *source, buffers.counts, _CHUNK)
         launch(_scan_kernel, (bins // _SCANNED_EXPERTS,), device, buffers.counts, chunks, bins, _SCANNED_EXPERTS)
         own, others, warps = _CHUNK if INTERPRETED else 64, _CHUNK, 4
-    arguments = *source, buffers.counts, weights, *buffers.result, tile, own, others
-    launch(_place_kernel, (1 + triton.cdiv(slots, own),), device, *arguments, num_warps=warps)
-    return buffers.result
+    blocks = 1 + triton.cdiv(slots, own) + (triton.cdiv(inputs.scales.numel(), _QUANTIZED_PANELS) if inputs else 0)
+    quantizing = (*inputs, ids.shape[1], _QUANTIZED_PANELS) if inputs else (None,) * 7
+    arguments = *source, buffers.counts, weights, *buffers.result, tile, own, others, *quantizing
+    launch(_place_kernel, (blocks,), device, *arguments, num_warps=warps)
+    return buffers.result._replace(weights=None) if weights is None else buffers.result
 
 
 @triton.jit
@@ -196,10 +212,31 @@ def _place_kernel(
     tile: tl.tensor,
     OWN: tl.constexpr,
     OTHERS: tl.constexpr,
+    x: tl.tensor,
+    smoothing: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    W: tl.constexpr,
+    TOP_K: tl.constexpr,
+    PANELS: tl.constexpr,
 ) -> None:
-    """Block 0 writes the tiles; each of the rest places OWN slots. With `counts`, OTHERS is the chunk size."""
+    """Block 0 writes the tiles, the next place OWN slots each, and any left quantize x.
+
+    With `counts`, OTHERS is the chunk size.
+    """
     start_next_kernel()
     wait_for_inputs()
+    if x is not None:
+        spare = tl.program_id(0) - 1 - tl.cdiv(slots, OWN)
+        if spare >= 0:
+            piece = spare.to(tl.int64) * PANELS + tl.arange(0, PANELS)[:, None]
+            row = piece // W.panels
+            if smoothing is None:
+                quantize_inputs(x, None, codes, scales, piece, row, None, row < slots // TOP_K, W)
+            else:
+                smoother = _experts_of(ids, expert_map, row, slots, GLOBAL, LOCAL)
+                quantize_inputs(x, smoothing, codes, scales, piece, row // TOP_K, smoother, smoother >= 0, W)
+            return
     if tl.program_id(0) == 0:
         if counts is None:
             totals = _histogram(_experts_of(ids, expert_map, tl.arange(0, OTHERS), slots, GLOBAL, LOCAL), BINS)

@@ -17,8 +17,18 @@ Schedule = tuple[tuple[int, Plan], ...]
 _Record = TypeVar("_Record", OneKernelPlan, GemmPlan, GroupedPlan)
 
 
+def _weights_name(problem: Problem) -> str:
+    """Everything about the weights that decides which plans can run, or how fast."""
+    scheme = problem.scheme
+    if scheme is None:
+        return f"{problem.weight_bits}bit"
+    blocks = dict.fromkeys("x".join(str(n or "all") for n in block) for block in (scheme.w13_block, scheme.w2_block))
+    flags = {"zeros": scheme.zero_points, "a8": scheme.quantize_inputs, "smooth": problem.smoothed}
+    return "_".join([scheme.format, *blocks, *(name for name, is_set in flags.items() if is_set)])
+
+
 def table_name(problem: Problem) -> str:
-    gpu, weights = f"{problem.device.arch}x{problem.device.processors}", f"{8 * problem.dtype.itemsize}bit"
+    gpu, weights = f"{problem.device.arch}x{problem.device.processors}", _weights_name(problem)
     spread = "" if problem.global_experts == problem.experts else f"of{problem.global_experts}"
     shape = f"e{problem.experts}{spread}-k{problem.top_k}-h{problem.hidden}-i{problem.intermediate}"
     return f"{gpu}-{weights}-{shape}{'' if problem.gated else '-nogate'}.json"

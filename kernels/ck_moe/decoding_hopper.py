@@ -1,0 +1,88 @@
+"""One step of a GEMM on quantized weights and 16-bit activations, in Gluon: from shared memory, through the format's
+`decode`, to the tensor cores. Weights go on the MMA's rows.
+
+Many tokens take wgmma, and a product [rows, tokens]. Few take mma.sync, and a product [chunks, rows, tokens] that is
+summed at the end: warps can then split the depth, and none waits for another.
+"""
+
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+
+from ck_moe.fragments import scales_layout, tokens_layout, words_layout
+from ck_moe.packed import decode_tile
+
+
+@gluon.constexpr_function
+def _sync_layout(rows: int, warps: int) -> Any:
+    row_warps = min(warps, rows // 16)
+    return gl.NVMMADistributedLayout([2, 0], [warps // row_warps, row_warps, 1], [1, 16, 8])
+
+
+@gluon.jit
+def sync_product(
+    ROWS: gl.constexpr, DEPTH: gl.constexpr, TOKENS: gl.constexpr, WARPS: gl.constexpr, W: gl.constexpr
+) -> gl.tensor:
+    """Zeros. A chunk lies under one 8-bit scale; 4-bit chunks are short so that their MMAs can overlap."""
+    CHUNK: gl.constexpr = 128 if W.bits == 4 else min(128, W.group)
+    CHUNKS: gl.constexpr = max(1, DEPTH // CHUNK, 16 * WARPS // ROWS)
+    return gl.zeros((CHUNKS, ROWS, TOKENS), gl.float32, _sync_layout(ROWS, WARPS))
+
+
+@gluon.jit
+def _scaled(partial: gl.tensor, scales: gl.tensor, ROWS: gl.constexpr) -> gl.tensor:
+    """Times scales [1, groups, rows or eights of them]."""
+    GROUPS: gl.constexpr = scales.shape[1]
+    BLOCKS: gl.constexpr = scales.shape[2]
+    TOKENS: gl.constexpr = partial.shape[len(partial.shape) - 1]
+    blocks = partial.reshape(GROUPS, partial.numel // (GROUPS * ROWS * TOKENS), BLOCKS, ROWS // BLOCKS * TOKENS)
+    LAYOUT: gl.constexpr = gl.SliceLayout(1, gl.SliceLayout(3, blocks.type.layout))
+    factors = gl.convert_layout(scales.reshape(GROUPS, BLOCKS), LAYOUT, assert_trivial=True)
+    scaled = (blocks * factors[:, None, :][:, :, :, None]).reshape(partial.shape)
+    return gl.convert_layout(scaled, partial.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def multiply_decoded(
+    product: gl.tensor,
+    word_block: gl.shared_memory_descriptor,
+    scale_block: gl.shared_memory_descriptor,
+    token_block: gl.shared_memory_descriptor,
+    W: gl.constexpr,
+) -> gl.tensor:
+    """Add the weights times `token_block` [tokens, depth]. On return nothing reads the blocks any more."""
+    MMA: gl.constexpr = product.type.layout
+    SYNC: gl.constexpr = len(product.shape) == 3
+    CHUNKS: gl.constexpr = product.shape[0] if SYNC else 1
+    ROWS: gl.constexpr = product.shape[1 if SYNC else 0]
+    TOKENS: gl.constexpr = token_block.shape[0]
+    DEPTH: gl.constexpr = token_block.shape[1]
+    PANELS: gl.constexpr = word_block.shape[1]
+    GROUPS: gl.constexpr = scale_block.shape[1]
+    WORDS: gl.constexpr = DEPTH * W.bits // 32
+    words = word_block.load(words_layout(MMA, ROWS, DEPTH, CHUNKS, word_block.type.shape, W.bits))
+    words = words.reshape(PANELS, ROWS, WORDS // PANELS).permute(1, 0, 2).reshape(ROWS, GROUPS, WORDS // GROUPS)
+    scales = scale_block.load(scales_layout(MMA, ROWS, DEPTH, CHUNKS, scale_block.type.shape))
+    if W.bits == 4:
+        by_row = scales.reshape(GROUPS, ROWS).permute(1, 0)
+        by_row = gl.convert_layout(by_row, gl.SliceLayout(2, words.type.layout), assert_trivial=True)
+        tile = decode_tile(words, by_row[:, :, None], W)
+    else:
+        tile = decode_tile(words, None, W)
+
+    start = product if W.bits == 4 else gl.zeros(product.shape, gl.float32, MMA)
+    if SYNC:
+        tile = tile.reshape(ROWS, CHUNKS, DEPTH // CHUNKS).permute(1, 0, 2)
+        tile = gl.convert_layout(tile, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
+        tokens = token_block.load(tokens_layout(MMA, CHUNKS, token_block.type.shape))
+        tokens = tokens.reshape(TOKENS, CHUNKS, DEPTH // CHUNKS).permute(1, 2, 0)
+        tokens = gl.convert_layout(tokens, gl.DotOperandLayout(1, MMA, 2), assert_trivial=True)
+        result = hopper.mma_v2(tile, tokens, start)
+    else:
+        tile = gl.convert_layout(tile, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
+        running = hopper.warpgroup_mma(tile, token_block.permute((1, 0)), start, use_acc=W.bits == 4, is_async=True)
+        # Nothing stays in flight: ptxas would reuse the operand's registers too early.
+        result = hopper.warpgroup_mma_wait(0, (running,))
+    return result if W.bits == 4 else product + _scaled(result, scales, ROWS)

@@ -1,0 +1,151 @@
+"""The ring of shared-memory stages in the Hopper grouped GEMM: the warpgroup that fills it, and how the others use it.
+
+The feeder claims work and loads it: by TMA, or by cp.async where rows are gathered. Each of the two warpgroups that
+multiply has its own half of a stage's tokens or, where weights are decoded, of its weights.
+
+`ring` holds the stages of tokens, weights, token scales and weight scales, the barriers `filled` and `freed`, and the
+notes that announce work.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+
+from ck_moe.fragments import rows_layout
+from ck_moe.hopper import block_at, block_bytes, load_scales, load_weights, sync_warps
+from ck_moe.primitives import below
+from ck_moe.tile_walk import load_work
+
+_SCALAR = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+
+
+@gluon.constexpr_function
+def fill_arrivals(is_up: bool, packed: bool) -> int:
+    """TMA, and each thread that uses cp.async."""
+    return 1 + 128 * (is_up or packed)
+
+
+@gluon.jit
+def advance(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    wraps = stage == STAGES - 1
+    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+
+
+@gluon.jit
+def _post(notes: gl.shared_memory_descriptor, stage: gl.tensor, work: gl.tuple) -> None:
+    """Tell the other warpgroups what work starts at this stage; the stage's barrier publishes it."""
+    for i in gl.static_range(4):
+        notes.index(4 * stage + i).store(gl.full([1], work[i], gl.int32, _SCALAR))
+    sync_warps()
+
+
+@gluon.jit
+def _read(notes: gl.shared_memory_descriptor, stage: gl.tensor, FIELD: gl.constexpr) -> gl.tensor:
+    return gl.max(notes.index(4 * stage + FIELD).load(_SCALAR), 0)
+
+
+@gluon.jit
+def await_stage(ring: gl.tuple, stage: gl.tensor, phase: gl.tensor) -> None:
+    mbarrier.wait(ring[4].index(stage), phase)
+
+
+@gluon.jit
+def await_work(ring: gl.tuple, stage: gl.tensor, phase: gl.tensor) -> gl.tuple:
+    """Expert, first sorted slot, slot count and weight block. A count of 0 ends the kernel."""
+    await_stage(ring, stage, phase)
+    notes = ring[6]
+    return _read(notes, stage, 0), _read(notes, stage, 1), _read(notes, stage, 2), _read(notes, stage, 3)
+
+
+@gluon.jit
+def release_previous(ring: gl.tuple, stage: gl.tensor, wanted: gl.tensor) -> None:
+    freed = ring[5]
+    sync_warps()  # one thread signals for four warps, which must all be done with the stage
+    mbarrier.arrive(freed.index(gl.where(stage == 0, freed.shape[0], stage) - 1), pred=wanted)
+
+
+@gluon.jit
+def skip_work(ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, W: gl.constexpr, PLAN: gl.constexpr) -> gl.tuple:
+    for _ in range(0, W.depth, PLAN.depth):
+        await_stage(ring, stage, phase)
+        stage, phase = advance(stage, phase, PLAN.stages)
+        release_previous(ring, stage, True)
+    return stage, phase
+
+
+@gluon.jit
+def _input_rows(slots: gl.tensor, start: gl.tensor, count: gl.tensor, line: gl.tensor, GEMM: gl.constexpr) -> gl.tensor:
+    row = gl.load(slots + start + line, line < count, 0) // GEMM.slots_per_input if GEMM.is_up else start + line
+    return row.to(gl.int64)
+
+
+@gluon.jit
+def feed(
+    ring: gl.tuple, sources: gl.tuple, order: gl.tuple, W: gl.constexpr, PLAN: gl.constexpr, GEMM: gl.constexpr
+) -> None:
+    token_stages, weight_stages, filled, freed, notes = ring[0], ring[1], ring[4], ring[5], ring[6]
+    inputs, weights = sources[0], sources[1]
+    slots, tiles, live_tiles, claimed = order
+    TOKENS: gl.constexpr = token_stages.shape[1]
+    TOKEN_PIECES: gl.constexpr = GEMM.tile // TOKENS
+    WEIGHT_PIECES: gl.constexpr = 2 // TOKEN_PIECES
+    GATHERS: gl.constexpr = GEMM.is_up or GEMM.decodes
+    LAYOUT: gl.constexpr = rows_layout(PLAN.depth, token_stages.dtype.primitive_bitwidth)
+    SCALE_BYTES: gl.constexpr = block_bytes(ring[3].type) if W.packed else 0
+    BYTES: gl.constexpr = WEIGHT_PIECES * (block_bytes(weight_stages.type) + SCALE_BYTES)
+    HALF_BYTES: gl.constexpr = block_bytes(token_stages.type)
+    # Work is claimed as late as its latency allows: blocks that share weights then run together and meet in L2.
+    CLAIM_AT: gl.constexpr = max(0, (W.depth - 1) // PLAN.depth - 1) * PLAN.depth
+    line = gl.arange(0, TOKENS, gl.SliceLayout(1, LAYOUT))[:, None]
+    across = gl.arange(0, PLAN.depth, gl.SliceLayout(0, LAYOUT))[None, :]
+    token = gl.arange(0, GEMM.tile, _SCALAR)
+    stage, phase = 0, 1
+    tile_count = gl.load(live_tiles)
+    work = load_work(tiles, tile_count, gl.program_id(0), W, PLAN)
+    while work[2] > 0:
+        expert, start, count, block = work
+        both = count > TOKENS
+        if GATHERS:
+            first = inputs + _input_rows(slots, start, count, line, GEMM) * GEMM.input_width + across
+            if TOKEN_PIECES == 2:
+                second = inputs + _input_rows(slots, start, count, line + TOKENS, GEMM) * GEMM.input_width + across
+        if GEMM.quantized:
+            token_scales = sources[2] + _input_rows(slots, start, count, token, GEMM) * W.panels
+        for k in range(0, W.depth, PLAN.depth):
+            mbarrier.wait(freed.index(stage), phase)
+            if k == 0:
+                _post(notes, stage, (expert, start, count, block))
+            arrived = filled.index(stage)
+            if GATHERS:
+                mbarrier.expect(arrived, BYTES)
+            else:
+                mbarrier.expect(arrived, BYTES + HALF_BYTES, pred=~both)
+                mbarrier.expect(arrived, BYTES + 2 * HALF_BYTES, pred=both)
+            for piece in gl.static_range(WEIGHT_PIECES):
+                row, index = block * PLAN.rows + piece * PLAN.rows // 2, WEIGHT_PIECES * stage + piece
+                load_weights(weights, expert, row, k, arrived, weight_stages.index(index), W)
+                if W.packed:
+                    load_scales(sources[3], expert, row, k, arrived, block_at(ring[3], index), W)
+            tokens = token_stages.index(TOKEN_PIECES * stage)
+            if GATHERS:
+                inside = below(k + across, GEMM.input_width, PLAN.depth)
+                async_copy.async_copy_global_to_shared(tokens, first + k, inside & (line < count))
+                if TOKEN_PIECES == 2:  # noqa: SIM102, as only the outer test is known at compile time
+                    if both:
+                        rest = token_stages.index(2 * stage + 1)
+                        async_copy.async_copy_global_to_shared(rest, second + k, inside & (line + TOKENS < count))
+            else:
+                rest = token_stages.index(2 * stage + 1)
+                tma.async_copy_global_to_shared(inputs, [start, k], arrived, tokens)
+                tma.async_copy_global_to_shared(inputs, [start + TOKENS, k], arrived, rest, pred=both)
+            if GEMM.quantized:
+                async_copy.async_copy_global_to_shared(ring[2].index(stage), token_scales + k // W.panel, token < count)
+            if GATHERS or GEMM.quantized:
+                async_copy.mbarrier_arrive(arrived, increment_count=False)
+            stage, phase = advance(stage, phase, PLAN.stages)
+            if k == CLAIM_AT:
+                claim = gl.num_programs(0) + gl.atomic_add(claimed, 1, sem="relaxed")
+                work = load_work(tiles, tile_count, claim, W, PLAN)
+    mbarrier.wait(freed.index(stage), phase)
+    _post(notes, stage, work)
+    mbarrier.arrive(filled.index(stage), count=fill_arrivals(GEMM.is_up, W.packed))

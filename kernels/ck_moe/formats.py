@@ -1,0 +1,109 @@
+"""The quantized weight formats. Each says how its scales are stored, and how two codes become two 16-bit floats.
+
+A word holds pairs of codes: 8-bit ones in neighbouring bytes, 4-bit ones at the same place in each half of the word.
+8-bit weights decode exactly, and their scales multiply the products. 4-bit weights take their scale as they decode.
+"""
+
+from typing import Any, ClassVar
+
+import torch
+import triton
+import triton.language as tl
+
+from ck_moe.pairs import extend_bytes, minus, offset_integers, power_of_two, times, twice
+
+
+@triton.jit
+def _decode_fp8(word: tl.tensor, scale: tl.tensor, PAIR: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Move the fields to their places in the wider float, then make up for its larger exponent bias."""
+    SHIFT: tl.constexpr = DTYPE.fp_mantissa_width - 3
+    fields = extend_bytes(word, PAIR) << SHIFT & twice(0x8000 | 0x7F << SHIFT)
+    return times(fields, twice(power_of_two(DTYPE.exponent_bias - 7, DTYPE)), DTYPE)
+
+
+@triton.jit
+def _decode_int8(word: tl.tensor, scale: tl.tensor, PAIR: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    codes = extend_bytes(word, PAIR)
+    return minus(offset_integers(codes, 0x7F, DTYPE), offset_integers(codes, 0x80, DTYPE), DTYPE)
+
+
+@triton.jit
+def _decode_int4(word: tl.tensor, scale: tl.tensor, PAIR: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    if scale.dtype == tl.int32:
+        zero = offset_integers((scale >> 16) * 0x10001, 31, DTYPE)
+    else:
+        zero = twice(power_of_two(DTYPE.fp_mantissa_width, DTYPE) + 8)
+    codes = offset_integers(word >> 4 * PAIR, 15, DTYPE)
+    return times(minus(codes, zero, DTYPE), scale.to(tl.uint16).to(tl.int32) * 0x10001, DTYPE)
+
+
+@triton.jit
+def _decode_mxfp4(word: tl.tensor, scale: tl.tensor, PAIR: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """One multiplication copies a code twice: for its sign, and for the rest."""
+    LOW: tl.constexpr = PAIR % 2 * 4
+    fields = (word >> PAIR // 2 * 8 & twice(15 << LOW)) * (0x1040 >> LOW) & twice(0x81C0)
+    return times(times(fields, twice(power_of_two(126, DTYPE)), DTYPE), scale.to(tl.int32) * twice(1 << 7), DTYPE)
+
+
+class Format:
+    """The defaults suit 8-bit formats."""
+
+    bits: ClassVar[int] = 8
+    values_dtype: ClassVar[torch.dtype]  # in the checkpoint
+    decode: ClassVar[Any]
+    groups: ClassVar[tuple[int | None, ...]] = (32, 64, 128, None)  # columns that may share a scale
+    dtypes: ClassVar[tuple[torch.dtype, ...]] = (torch.bfloat16, torch.float16)  # of the activations
+    takes_zero_points: ClassVar[bool] = False
+    takes_smoothing: ClassVar[bool] = False
+
+    def given_scales(self, dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+        return torch.float32, torch.bfloat16, torch.float16
+
+    def stored_scales(self, zero_points: bool) -> torch.dtype:
+        return torch.float32
+
+    def pack_scales(self, scales: torch.Tensor, zeros: torch.Tensor | None) -> torch.Tensor:
+        return scales.to(self.stored_scales(False))
+
+    def unpack_scales(self, stored: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor | None]:
+        return stored, None
+
+
+class Fp8(Format):
+    values_dtype, decode = torch.float8_e4m3fn, _decode_fp8
+
+
+class Int8(Format):
+    values_dtype, decode, takes_smoothing = torch.int8, _decode_int8, True
+
+
+class Int4(Format):
+    """A scale is stored as its bits. A zero point goes above them, so that one load brings both."""
+
+    bits, values_dtype, decode, groups, takes_zero_points = 4, torch.uint8, _decode_int4, (32, 64, 128), True
+
+    def given_scales(self, dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+        return (dtype,)
+
+    def stored_scales(self, zero_points: bool) -> torch.dtype:
+        return torch.int32 if zero_points else torch.int16
+
+    def pack_scales(self, scales: torch.Tensor, zeros: torch.Tensor | None) -> torch.Tensor:
+        bits = scales.view(torch.int16)
+        return bits if zeros is None else bits.int() & 0xFFFF | zeros.int() << 16
+
+    def unpack_scales(self, stored: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor | None]:
+        return stored.short().view(dtype), (stored >> 16).byte() if stored.dtype == torch.int32 else None
+
+
+class Mxfp4(Format):
+    bits, values_dtype, decode, groups, dtypes = 4, torch.uint8, _decode_mxfp4, (32,), (torch.bfloat16,)
+
+    def given_scales(self, dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+        return (torch.uint8,)
+
+    def stored_scales(self, zero_points: bool) -> torch.dtype:
+        return torch.uint8
+
+
+FORMATS: dict[str, Format] = {"fp8": Fp8(), "int8": Int8(), "int4": Int4(), "mxfp4": Mxfp4()}

@@ -1,0 +1,86 @@
+"""The Hopper grouped GEMM's multiplying warpgroups, when quantized weights meet 16-bit tokens.
+
+Each decodes half of the block's weight rows, and does so while the other's MMAs run. Tokens are the MMA's columns, and
+a short tile takes a narrower instruction.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+
+from ck_moe.decoding_hopper import multiply_decoded, sync_product
+from ck_moe.epilogues import finish_down, finish_up, load_routing_weights
+from ck_moe.feeder import advance, await_stage, await_work, release_previous
+from ck_moe.fragments import rows_layout
+from ck_moe.grouped_direct import output_rows, store_rows
+from ck_moe.hopper import block_at
+from ck_moe.streaming import gate_and_up
+
+
+@gluon.jit
+def _multiply_tile(
+    ring: gl.tuple,
+    targets: gl.tuple,
+    work: gl.tuple,
+    position: gl.tuple,
+    W: gl.constexpr,
+    LAYER: gl.constexpr,
+    PLAN: gl.constexpr,
+    GEMM: gl.constexpr,
+    HALF: gl.constexpr,
+    TOKENS: gl.constexpr,
+) -> gl.tuple:
+    expert, start, count, block = work
+    stage, phase = position
+    ROWS: gl.constexpr = PLAN.rows // 2
+    OUTPUTS: gl.constexpr = ROWS // W.halves
+    SYNC: gl.constexpr = TOKENS <= PLAN.sync_tokens
+    LAYOUT: gl.constexpr = rows_layout(OUTPUTS, 16)
+    row = output_rows(targets, work, gl.arange(0, TOKENS, gl.SliceLayout(1, LAYOUT))[:, None], GEMM)
+    if SYNC:
+        product = sync_product(ROWS, PLAN.depth, TOKENS, 4, W)
+    else:
+        product = gl.zeros((ROWS, TOKENS), gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TOKENS, 16]))
+    for _ in range(0, W.depth, PLAN.depth):
+        await_stage(ring, stage, phase)
+        if not SYNC:
+            hopper.fence_async_shared()  # cp.async writes are not ordered with wgmma's reads
+        mine, tokens = 2 * stage + HALF, ring[0].index(stage).slice(0, TOKENS)
+        product = multiply_decoded(product, ring[1].index(mine), block_at(ring[3], mine), tokens, W)
+        stage, phase = advance(stage, phase, PLAN.stages)
+        release_previous(ring, stage, True)
+
+    gate, up = gate_and_up(gl.sum(product, 0) if SYNC else product, W)
+    first = (2 * block + HALF) * OUTPUTS
+    outputs = first + gl.arange(0, OUTPUTS, gl.SliceLayout(1, gate.type.layout))[:, None]
+    line = gl.arange(0, TOKENS, gl.SliceLayout(0, gate.type.layout))[None, :]
+    routing_weight = load_routing_weights(targets[5], start + line, line < count)
+    if GEMM.is_up:
+        result = finish_up(gate, up, routing_weight, targets[0], expert, outputs, W, LAYER)
+    else:
+        result = finish_down(gate, routing_weight, targets[0], True, expert, outputs, W, LAYER)
+    by_token = gl.convert_layout(result.to(W.operand).permute(1, 0), LAYOUT)
+    store_rows(targets[2], by_token, row, first, gl.arange(0, OUTPUTS, gl.SliceLayout(0, LAYOUT))[None, :], True, GEMM)
+    return stage, phase
+
+
+@gluon.jit
+def decode_and_multiply(
+    ring: gl.tuple,
+    targets: gl.tuple,
+    W: gl.constexpr,
+    LAYER: gl.constexpr,
+    PLAN: gl.constexpr,
+    GEMM: gl.constexpr,
+    HALF: gl.constexpr,
+) -> None:
+    stage, phase = 0, 0
+    work = await_work(ring, stage, phase)
+    while work[2] > 0:
+        for halvings in gl.static_range(PLAN.widths):
+            most, least = GEMM.tile >> halvings, GEMM.tile >> halvings + 1 if halvings < PLAN.widths - 1 else 0
+            if (least < work[2]) & (work[2] <= most):
+                stage, phase = _multiply_tile(
+                    ring, targets, work, (stage, phase), W, LAYER, PLAN, GEMM, HALF, GEMM.tile >> halvings
+                )
+        work = await_work(ring, stage, phase)

@@ -1,0 +1,181 @@
+"""How a quantized matrix and its scales lie in GPU memory, and how its words become an MMA operand.
+
+The codes are stored as int32 words, [panels, rows, words]. Gate and up rows alternate in eights. Along the depth each
+32 columns are in `swap_digits` order, so the eight that one thread gives the tensor core are neighbours; quantized
+activations are written in the same order. Scales are [groups along the depth, rows], with one for every eight rows
+where a block of rows shares it.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+import triton
+import triton.language as tl
+
+from ck_moe.constants import CompileTime
+from ck_moe.formats import FORMATS
+from ck_moe.layout import ROW_GROUP, join_halves, round_up, split_halves
+from ck_moe.pairs import unpair
+from ck_moe.primitives import below
+
+WHOLE = 2**30  # as a block size: the whole axis
+_OPERANDS = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+
+
+@triton.jit
+def swap_columns(tile: tl.tensor) -> tl.tensor:
+    """`swap_digits` along the columns."""
+    return tile.reshape(tile.shape[0], tile.shape[1] // 32, 4, 4, 2).permute(0, 1, 3, 2, 4).reshape(tile.shape)
+
+
+@triton.jit
+def decode_tile(words: tl.tensor, scales: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    """Words [rows, groups, n] and scales [rows, groups, 1] to the operand [rows, depth], in its natural order."""
+    DTYPE: tl.constexpr = W.operand
+    if W.bits == 8:
+        pairs = tl.join(W.decode(words, scales, 0, DTYPE), W.decode(words, scales, 1, DTYPE))
+    else:
+        even = tl.join(W.decode(words, scales, 0, DTYPE), W.decode(words, scales, 2, DTYPE))
+        pairs = tl.join(even, tl.join(W.decode(words, scales, 1, DTYPE), W.decode(words, scales, 3, DTYPE)))
+    low, high = unpair(pairs, DTYPE)
+    return swap_columns(tl.join(low, high).reshape(words.shape[0], words.shape[1] * words.shape[2] * 32 // W.bits))
+
+
+@triton.jit
+def packed_row(row: tl.tensor, half: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    return (row // 8 * W.halves + half) * 8 + row % 8
+
+
+@triton.jit
+def load_codes(matrix: tl.tensor, line: tl.tensor, k: tl.tensor, W: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tensor:
+    """[stored rows `line`, BLOCK_K columns from k on], in elements of the type that `matrix` points at."""
+    EACH: tl.constexpr = matrix.dtype.element_ty.primitive_bitwidth // W.bits
+    PANEL: tl.constexpr = W.panel // EACH
+    across = tl.multiple_of(k // EACH, BLOCK_K // EACH) + tl.arange(0, BLOCK_K // EACH)
+    offsets = (line * PANEL)[:, None] + (across // PANEL * (W.stored_rows * PANEL) + across % PANEL)[None, :]
+    inside = below(line, W.stored_rows, line.shape[0])[:, None] & below(across * EACH, W.padded_depth, BLOCK_K)[None, :]
+    return tl.load(matrix + offsets, inside, 0.0, eviction_policy="evict_first")
+
+
+@triton.jit
+def load_scales(
+    scales: tl.tensor, expert: tl.tensor, line: tl.tensor, k: tl.tensor, W: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tensor:
+    """[stored rows `line`, the groups that BLOCK_K columns from k on touch]."""
+    group = k // W.group + tl.arange(0, max(1, BLOCK_K // W.group))[None, :]
+    cells = scales + (expert.to(tl.int64) * W.groups + group) * (W.stored_rows // W.scale_rows)
+    return tl.load(cells + line[:, None] // W.scale_rows, (line[:, None] < W.stored_rows) & (group < W.groups), 0)
+
+
+@dataclass(frozen=True)
+class PackedLayout(CompileTime):
+    """`block_rows` rows and `group` columns share a scale. `rows` counts outputs, as in MatrixLayout."""
+
+    rows: int
+    depth: int
+    gated: bool
+    encoding: str
+    block_rows: int
+    group: int
+    dtype: torch.dtype
+    zero_points: bool
+    bits: int = field(init=False)
+    halves: int = field(init=False)
+    padded_rows: int = field(init=False)
+    stored_rows: int = field(init=False)
+    padded_depth: int = field(init=False)
+    panel: int = field(init=False)  # in 8-bit formats, also the columns that share an activation's scale
+    panels: int = field(init=False)
+    panel_words: int = field(init=False)
+    groups: int = field(init=False)
+    scale_rows: int = field(init=False)  # stored rows for each stored scale
+
+    packed: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        bits, halves = FORMATS[self.encoding].bits, 1 + self.gated
+        rows, depth = round_up(self.rows, ROW_GROUP), round_up(self.depth, 32)
+        panel = 32 if bits == 4 else min(128, self.group, depth & -depth)
+        vars(self).update(bits=bits, halves=halves, padded_rows=rows, stored_rows=halves * rows, padded_depth=depth)
+        vars(self).update(panel=panel, panels=depth // panel, panel_words=panel * bits // 32)
+        vars(self).update(groups=triton.cdiv(depth, self.group), scale_rows=min(8, self.block_rows))
+
+    @property
+    def decode(self) -> Any:
+        return FORMATS[self.encoding].decode
+
+    @property
+    def operand(self) -> tl.dtype:
+        return _OPERANDS[self.dtype]
+
+    @property
+    def cache_key(self) -> str:
+        return f"{self!r}{self.decode.cache_key}"
+
+    @property
+    def values_dtype(self) -> torch.dtype:
+        return FORMATS[self.encoding].values_dtype
+
+    @property
+    def scales_dtype(self) -> torch.dtype:
+        return FORMATS[self.encoding].stored_scales(self.zero_points)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.panels, self.stored_rows, self.panel_words
+
+    @property
+    def scales_shape(self) -> tuple[int, int]:
+        return self.groups, self.stored_rows // self.scale_rows
+
+    @property
+    def row_blocks(self) -> int:
+        """In each half."""
+        return triton.cdiv(self.rows, self.block_rows)
+
+    def shuffle(self, values: torch.Tensor, interleaved: bool = False) -> torch.Tensor:
+        """[..., halves * rows, bytes], gate rows first unless `interleaved` -> int32 [..., *shape]."""
+        leading, plain = values.shape[:-2], values.view(torch.uint8)
+        halves = plain.new_zeros(*leading, self.halves, self.padded_rows, self.padded_depth * self.bits // 8)
+        halves[..., : self.rows, : plain.shape[-1]] = split_halves(plain, self.halves, interleaved)
+        pairs = halves.view(
+            -1, self.halves, self.padded_rows // 8, 8, self.panels, self.panel // 32, 4, 4, self.bits // 4
+        )
+        stored = pairs.permute(0, 4, 2, 1, 3, 5, 7, 6, 8).contiguous()
+        words = stored.view(*leading, self.panels, self.stored_rows, -1).view(torch.int32)
+        return _swap_bits(_swap_bits(words, 0x00F000F0, 4), 0xFF00, 8) if self.bits == 4 else words
+
+    def unshuffle(self, shuffled: torch.Tensor, interleaved: bool = False) -> torch.Tensor:
+        words = _swap_bits(_swap_bits(shuffled, 0xFF00, 8), 0x00F000F0, 4) if self.bits == 4 else shuffled
+        sizes = self.panels, self.padded_rows // 8, self.halves, 8, self.panel // 32, 4, 4, self.bits // 4
+        pairs = words.view(torch.uint8).reshape(-1, *sizes).permute(0, 3, 2, 4, 1, 5, 7, 6, 8)
+        halves = pairs.reshape(*shuffled.shape[:-3], self.halves, self.padded_rows, -1)
+        return join_halves(halves[..., : self.rows, : self.depth * self.bits // 8], interleaved).view(self.values_dtype)
+
+    def shuffle_scales(
+        self, scales: torch.Tensor, zeros: torch.Tensor | None = None, interleaved: bool = False
+    ) -> torch.Tensor:
+        """[..., halves * row_blocks, groups] -> [..., *scales_shape]."""
+        packed = FORMATS[self.encoding].pack_scales(scales, zeros)
+        blocks = split_halves(packed, self.halves, interleaved and self.block_rows == 1)
+        halves = packed.new_zeros(*packed.shape[:-2], self.halves, self.padded_rows // self.scale_rows, self.groups)
+        block = torch.arange(0, self.rows, self.scale_rows, device=packed.device) // self.block_rows
+        halves[..., : len(block), :] = blocks[..., block, :]
+        eights = halves.view(-1, self.halves, self.padded_rows // 8, 8 // self.scale_rows, self.groups)
+        return eights.permute(0, 4, 2, 1, 3).contiguous().view(*packed.shape[:-2], *self.scales_shape)
+
+    def unshuffle_scales(
+        self, stored: torch.Tensor, interleaved: bool = False
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        eights = stored.reshape(-1, self.groups, self.padded_rows // 8, self.halves, 8 // self.scale_rows)
+        halves = eights.permute(0, 3, 2, 4, 1).reshape(*stored.shape[:-2], self.halves, -1, self.groups)
+        first = torch.arange(self.row_blocks, device=stored.device) * self.block_rows // self.scale_rows
+        packed = join_halves(halves[..., first, :], interleaved and self.block_rows == 1)
+        return FORMATS[self.encoding].unpack_scales(packed, self.dtype)
+
+
+def _swap_bits(words: torch.Tensor, mask: int, distance: int) -> torch.Tensor:
+    """Exchange the masked bits with those `distance` above them."""
+    difference = (words >> distance ^ words) & mask
+    return words ^ difference ^ difference << distance

@@ -1,0 +1,96 @@
+"""How callers describe quantized experts, and the checks on what they bring."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from ck_moe.formats import FORMATS
+from ck_moe.packed import WHOLE, PackedLayout
+
+Block = tuple[int | None, int | None]  # the rows and columns that share a scale; None is the whole axis
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """`dtype` is that of the activations. `quantize_inputs` lets large batches quantize them to the weights' format."""
+
+    format: str
+    w13_block: Block
+    w2_block: Block
+    dtype: torch.dtype = torch.bfloat16
+    zero_points: bool = False
+    quantize_inputs: bool = False
+
+    def __post_init__(self) -> None:
+        if self.format not in FORMATS:
+            raise ValueError(f"unknown format {self.format!r}; choose from {', '.join(FORMATS)}")
+        known = FORMATS[self.format]
+        if self.dtype not in known.dtypes:
+            raise ValueError(f"{self.format} needs dtype {' or '.join(map(str, known.dtypes))}, not {self.dtype}")
+        if self.zero_points and not known.takes_zero_points:
+            raise ValueError(f"{self.format} takes no zero_points")
+        if self.quantize_inputs and known.bits != 8:
+            raise ValueError(f"quantize_inputs needs an 8-bit format, not {self.format}")
+        for name in ("w13_block", "w2_block"):
+            block = tuple(getattr(self, name))
+            if len(block) != 2 or block[1] not in known.groups:
+                raise ValueError(f"{name} of {self.format} must be (rows, one of {known.groups}), not {block}")
+            rows = block[0]
+            if rows != 1 and not (known.bits == 8 and (rows is None or (rows > 0 and rows % 8 == 0))):
+                allowed = "1 row, a multiple of 8 or None" if known.bits == 8 else "1 row"
+                raise ValueError(f"{name} of {self.format} must span {allowed}, not {rows}")
+            vars(self)[name] = block  # a list would not hash
+
+    @property
+    def bits(self) -> int:
+        return FORMATS[self.format].bits
+
+    def check(self, hidden: int, intermediate: int) -> None:
+        """Raise ValueError with the reason if experts of these sizes cannot run."""
+        if self.bits == 4 and (hidden % 2 or intermediate % 2):
+            raise ValueError(f"{self.format} needs even hidden and intermediate sizes, not {hidden} and {intermediate}")
+
+    def layouts(self, hidden: int, intermediate: int, gated: bool) -> tuple[PackedLayout, PackedLayout]:
+        return _layouts(self, hidden, intermediate, gated)
+
+
+@functools.cache
+def _layouts(scheme: Scheme, hidden: int, intermediate: int, gated: bool) -> tuple[PackedLayout, PackedLayout]:
+    scheme.check(hidden, intermediate)
+
+    def layout(rows: int, depth: int, gated: bool, block: Block) -> PackedLayout:
+        sharing = block[0] or WHOLE, block[1] or WHOLE
+        return PackedLayout(rows, depth, gated, scheme.format, *sharing, scheme.dtype, scheme.zero_points)
+
+    return layout(intermediate, hidden, gated, scheme.w13_block), layout(hidden, intermediate, False, scheme.w2_block)
+
+
+class Quantized(NamedTuple):
+    """A stack of matrices in plain order: weight = (value - zero) * scale. docs/library.md gives the shapes."""
+
+    values: torch.Tensor
+    scales: torch.Tensor
+    zeros: torch.Tensor | None = None
+    smoothing: torch.Tensor | None = None
+
+
+Expected = tuple[str, torch.Tensor | None, tuple[int, ...], tuple[torch.dtype, ...]]
+
+
+def expected_parts(name: str, given: Quantized, layout: PackedLayout, count: int) -> list[Expected]:
+    """Each part of `given` with its name, and the shape and dtypes that it must have."""
+    known = FORMATS[layout.encoding]
+    if (given.zeros is not None) != layout.zero_points:
+        raise ValueError(f"{name}.zeros must be given exactly when the scheme has zero_points")
+    if given.smoothing is not None and not known.takes_smoothing:
+        raise ValueError(f"{layout.encoding} takes no smoothing, but {name} has it")
+    values = count, layout.halves * layout.rows, layout.depth * layout.bits // 8
+    scales = count, layout.halves * layout.row_blocks, layout.groups
+    return [
+        (f"{name}.values", given.values, values, (known.values_dtype,)),
+        (f"{name}.scales", given.scales, scales, known.given_scales(layout.dtype)),
+        (f"{name}.zeros", given.zeros, scales, (torch.uint8,)),
+        (f"{name}.smoothing", given.smoothing, (count, layout.depth), known.given_scales(layout.dtype)),
+    ]
