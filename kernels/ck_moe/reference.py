@@ -210,8 +210,10 @@ def quantized_experts(
     """
 
     def gemm(index: int, stack: Quantized, block: Block, gated: bool, biases: torch.Tensor | None) -> Gemm:
+        parts = {name: part for name, part in stack._asdict().items() if part is not None}
+
         def multiply(rows: torch.Tensor, expert: int) -> torch.Tensor:
-            one = stack._make(None if tensor is None else tensor[expert, None] for tensor in stack)
+            one = stack._replace(**{name: part[expert, None] for name, part in parts.items()})
             if one.smoothing is not None:
                 rows = rows * one.smoothing.double()
             if input_groups is not None:

@@ -12,9 +12,10 @@ from triton.backends.compiler import GPUTarget
 
 import ck_moe
 from ck_moe.launch import Device, recording
-from ck_moe.layout import MatrixLayout
+from ck_moe.weights import Matrices, layouts
 from tests.kernels import plans
 from tests.kernels.layers import around_switches
+from tests.kernels.quantized_layers import SCHEMES
 
 H100 = Device("sm90", 132, 232_448)
 TARGETS = {
@@ -39,13 +40,19 @@ def meta(*shape, dtype=torch.bfloat16):
 class MetaLayer:
     """A layer with no memory behind it. `loaded` turns on every option at once."""
 
-    def __init__(self, device, experts, top_k, hidden, intermediate, loaded=False):
+    def __init__(self, device, experts, top_k, hidden, intermediate, loaded=False, scheme=None, smoothed=False):
         self.device, self.loaded = device, loaded
         activation = ck_moe.Activation.named("swigluoai" if loaded else "silu")
-        w13 = meta(experts, *MatrixLayout(intermediate, hidden, gated=True).shape)
-        w2 = meta(experts, *MatrixLayout(hidden, intermediate).shape)
-        biases = (meta(experts, 2 * intermediate), meta(experts, hidden)) if loaded else ()
-        self.experts = ck_moe.Experts(w13, w2, hidden, intermediate, activation, *biases)
+        up, down = (
+            Matrices(
+                meta(experts, *layout.shape, dtype=torch.int32 if scheme else torch.bfloat16),
+                meta(experts, *layout.scales_shape, dtype=layout.scales_dtype) if scheme else None,
+                meta(experts, layout.halves * layout.rows) if loaded else None,
+                meta(experts, layout.depth, dtype=torch.float32) if smoothed else None,
+            )
+            for layout in layouts(hidden, intermediate, True, scheme)
+        )
+        self.experts = ck_moe.Experts.of(up, down, hidden, intermediate, activation, scheme)
         self.width = 2 * experts if loaded else experts
         grouped = ck_moe.Routing(top_k, "sigmoid", True, meta(self.width, dtype=torch.float32), 8, 4, 2.5)
         self.routing = grouped if loaded else ck_moe.Routing(top_k)
@@ -56,7 +63,7 @@ class MetaLayer:
         if self.loaded:
             options.update(expert_map=meta(self.width, dtype=torch.int32), padding=meta(tokens, dtype=torch.bool))
         with recording(self.device) as launches:
-            x, logits = meta(tokens, self.experts.hidden), meta(tokens, self.width)
+            x, logits = meta(tokens, self.experts.hidden, dtype=self.experts.dtype), meta(tokens, self.width)
             ck_moe.fused_moe(x, self.experts, logits, self.routing, **options)
         return launches
 
@@ -64,6 +71,18 @@ class MetaLayer:
         """What Triton makes of each launch of one call."""
         launches = self.launches(tokens, plan=plan)
         return [(each.kernel, each.kernel.warmup(*each.args, grid=each.grid, **each.options)) for each in launches]
+
+
+def quantized_calls(device):
+    """Each format on each path. Only Hopper gets every option, since compiling is slow."""
+    for name in ("fp8-block", "int8", "int4-64-zeros-fp16", "mxfp4"):
+        scheme = SCHEMES[name]
+        for path in plans.paths(scheme):
+            if path == "quantizing" and scheme.format == "fp8" and not device.is_hopper:
+                continue
+            smoothed = scheme.format == "int8" and path == "quantizing"
+            layer = MetaLayer(device, 32, 4, 704, 384, device.is_hopper, scheme, smoothed)
+            yield layer, plans.ONE_KERNEL_TOKENS, plans.fitted(path, layer.problem)
 
 
 def compile_kernels(device):
@@ -74,8 +93,8 @@ def compile_kernels(device):
     if device.is_hopper:
         calls += [(1, plans.HOPPER_ONE_KERNEL), (MOST_TOKENS, plans.HOPPER_GROUPED)]
     shared = {}
-    for call in calls:
-        for source, compiled in layer.kernels(*call):
+    for each, tokens, plan in [*((layer, *call) for call in calls), *quantized_calls(device)]:
+        for source, compiled in each.kernels(tokens, plan):
             assert compiled.asm["cubin" if "cubin" in compiled.asm else "hsaco"]
             name = f"{source.__module__}.{source.__name__}"
             shared[name] = max(shared.get(name, 0), compiled.metadata.shared)
@@ -87,7 +106,16 @@ def missed_by_warm_up(device):
     asked = set()
     triton.knobs.runtime.jit_cache_hook = lambda **event: asked.add((event["fn"].name, event["key"])) or True
     missed = []
-    for sizes in ((128, 8, 2048, 768), (512, 10, 2048, 128), (8, 2, 4096, 7168), (24, 1, 2880, 176, True)):
+    for sizes in (
+        (128, 8, 2048, 768),
+        (512, 10, 2048, 128),
+        (8, 2, 4096, 7168),
+        (24, 1, 2880, 176, True),
+        (128, 8, 2048, 768, False, SCHEMES["fp8-block"]),
+        (256, 8, 7168, 256, False, SCHEMES["int4"]),
+        (32, 4, 2880, 2880, True, SCHEMES["mxfp4"]),
+        (24, 2, 1024, 176, False, SCHEMES["int8"], True),
+    ):
         layer = MetaLayer(device, *sizes)
         for most in (100, MOST_TOKENS):
             asked.clear()

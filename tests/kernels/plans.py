@@ -1,5 +1,6 @@
 """Everything that the tests know of a plan's fields."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -57,9 +58,56 @@ PATHS = [
 ]
 
 
-def fitted(plan, problem):
-    """The Hopper one-kernel form needs a slice that divides the intermediate size."""
+def paths(scheme):
+    """The ways of running quantized experts. Which tiles can run depends on the scheme, so `fitted` finds them."""
+    return ["one-kernel", "grouped", *(["quantizing"] if scheme.quantize_inputs else [])]
+
+
+def _candidates(path, problem, pipeline):
+    hopper, depths = pipeline == "hopper", (128, 64, 32)
+    if path == "one-kernel":
+        for slice, depth in itertools.product(depths[hopper:], depths):
+            yield one_kernel(slice, up_depth=depth, down_rows=128, pipeline=pipeline)
+    elif path == "grouped":
+        rows = 128 if hopper else 256  # The interpreter pays for each block.
+        for up_depth, down_depth in itertools.product(depths, repeat=2):
+            up = GemmPlan(rows, up_depth, 2 + hopper, blocks=1, band=2, pipeline=pipeline, widths=1 + hopper)
+            yield GroupedPlan(64 if hopper else 32, up, replace(up, rows=128, depth=down_depth))
+    else:
+        up, down = (GemmPlan(256, layout.panel, 2, 8, blocks=1, band=2) for layout in problem.packed_layouts)
+        if hopper:
+            up, down = (replace(gemm, stages=3, warps=4, pipeline=pipeline) for gemm in (up, down))
+        yield GroupedPlan(128 if hopper else 32, up, down, quantize=True)
+
+
+def fitted(plan, problem, pipelines=("hopper", "portable")):
+    """A plan that can run. One of `paths` takes the first of `pipelines` that the GPU and the layer allow."""
+    if isinstance(plan, str):
+        candidates = (each for pipeline in pipelines for each in _candidates(plan, problem, pipeline))
+        return next(each for each in candidates if not find_fault(each, problem))
+    # The Hopper one-kernel form needs a slice that divides the intermediate size.
     return replace(plan, slice=32) if plan == HOPPER_ONE_KERNEL and find_fault(plan, problem) else plan
+
+
+def with_depth(plan, depth):
+    if isinstance(plan, OneKernelPlan):
+        return replace(plan, up_depth=depth, slice=depth)
+    return replace(plan, up=replace(plan.up, depth=depth), down=replace(plan.down, depth=depth))
+
+
+def quantizes(plan):
+    return isinstance(plan, GroupedPlan) and plan.quantize
+
+
+def pipelines(plan):
+    return {plan.pipeline} if isinstance(plan, OneKernelPlan) else {plan.up.pipeline, plan.down.pipeline}
+
+
+def inner_loops(plan):
+    """The plan less the settings that leave its GEMMs' loops as they are."""
+    if isinstance(plan, OneKernelPlan):
+        return replace(plan, routed_tokens=0, prefetch=0)
+    return replace(plan, **{name: replace(getattr(plan, name), band=1, prefetch=0) for name in ("up", "down")})
 
 
 def ample_workspace_bytes(plan, slots, hidden, intermediate):

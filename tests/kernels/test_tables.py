@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ from ck_moe.schedule import schedule
 from tests.kernels import plans
 from tests.kernels.layers import Layer, assert_accurate, normal, poisoned_call
 from tests.kernels.offline import TARGETS
+from tests.kernels.quantized_layers import SCHEMES, QuantizedLayer
+from tests.kernels.shipped import SHIPPED, shipped_plans, shipped_problem
 
 H100, MI300 = TARGETS["sm90"][1], TARGETS["gfx942"][1]
 PROBLEM = ck_moe.Problem(8, 2, 128, 128, True, torch.bfloat16, 8, H100)
@@ -62,6 +65,7 @@ def test_a_users_table_comes_before_a_shipped_one(own_tables, tmp_path_factory, 
         {"global_experts": 16},
         {"gated": False},
         {"dtype": torch.float32},
+        {"scheme": SCHEMES["fp8-block"]},
         {"device": replace(H100, processors=78)},  # an H20
         {"device": replace(MI300, processors=132)},
     ],
@@ -70,6 +74,17 @@ def test_a_users_table_comes_before_a_shipped_one(own_tables, tmp_path_factory, 
 def test_another_layer_or_gpu_does_not_get_the_table(own_tables, change):
     (own_tables / tables.table_name(PROBLEM)).write_text(tables.format_table(SCHEDULE))
     assert ck_moe.plan_source(replace(PROBLEM, **change)) == "rule of thumb"
+
+
+def test_schemes_that_allow_other_plans_have_other_tables():
+    schemes = {
+        replace(scheme, dtype=torch.bfloat16, quantize_inputs=asked)
+        for scheme in SCHEMES.values()
+        for asked in (False, scheme.quantize_inputs)
+    }
+    problems = [replace(PROBLEM, scheme=scheme) for scheme in schemes]
+    problems.append(replace(PROBLEM, scheme=SCHEMES["int8"], smoothed=True))
+    assert [shipped_problem(Path(tables.table_name(problem))) for problem in problems] == problems
 
 
 def table_of(*rows, version=tables.VERSION):
@@ -114,44 +129,38 @@ def test_a_missing_folder_is_named(own_tables):
         ck_moe.plan_source(PROBLEM)
 
 
-def shipped_problem(path):
-    gpu, processors, experts, spread, top_k, hidden, intermediate, no_gate = re.fullmatch(
-        r"(\w+)x(\d+)-16bit-e(\d+)(?:of(\d+))?-k(\d+)-h(\d+)-i(\d+)(-nogate)?\.json", path.name
-    ).groups()
-    device, sizes = replace(TARGETS[gpu][1], processors=int(processors)), (experts, top_k, hidden, intermediate)
-    return ck_moe.Problem(*map(int, sizes), not no_gate, torch.bfloat16, int(spread or experts), device)
-
-
-SHIPPED = sorted(tables.SHIPPED.glob("*.json"))
-SHIPPED_ROWS = [
-    pytest.param(path, row, id=f"{path.stem}-{row}")
-    for path in SHIPPED
-    for row in range(len(json.loads(path.read_bytes())["plans"]))
-]
-
-
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
 def test_each_shipped_table_is_found_and_valid(own_tables, path):
     assert ck_moe.plan_source(shipped_problem(path)) == f"table {path}"
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("path", "row"), SHIPPED_ROWS)
-def test_each_shipped_plan_matches_the_reference(device, path, row):
-    problem = shipped_problem(path)
+@pytest.mark.parametrize(
+    ("problem", "most", "plan"),
+    # Plans that decode weights are held to exact equality in test_quantized_exact.py.
+    [pytest.param(*row, id=name) for name, *row in shipped_plans() if row[0].scheme is None or plans.quantizes(row[2])],
+)
+def test_each_shipped_plan_matches_the_reference(device, problem, most, plan):
     if problem.device.arch != describe(device).arch:
         pytest.skip(f"the table is for {problem.device.arch}")
-    most, plan = tables.read_table(path, problem)[row]
     tokens, routing = min(most, 4099), Routing(problem.top_k)
-    sizes = problem.experts, problem.hidden, problem.intermediate
-    layer = Layer.random(device, *sizes, activation="silu" if problem.gated else "silu_no_mul")
+    sizes = {"experts": problem.experts, "hidden": problem.hidden, "intermediate": problem.intermediate}
+    sizes["activation"] = "silu" if problem.gated else "silu_no_mul"
     expert_map = None
     if problem.global_experts > problem.experts:
         expert_map = torch.arange(problem.global_experts, device=device).flip(0)
         expert_map[expert_map >= problem.experts] = -1
+    if problem.scheme is None:
+        layer = Layer.random(device, **sizes)
+    else:
+        layer = QuantizedLayer.random(device, problem.scheme, problem.smoothed, **sizes)
     # A popularity for each expert gives empty, short and long groups.
     x, logits = layer.input(tokens), normal(tokens, problem.global_experts, device=device)
     logits += normal(problem.global_experts, device=device)
-    expected = layer.expected(x, *reference.route(logits, routing), expert_map)
-    experts = layer.prepare(in_place=True)
-    assert_accurate(poisoned_call(ck_moe.fused_moe, x, experts, logits, routing, expert_map, plan=plan), expected)
+    batch = x, *reference.route(logits, routing), expert_map
+    if problem.scheme is None:
+        expected = layer.expected(*batch)
+        experts = layer.prepare(in_place=True)
+        assert_accurate(poisoned_call(ck_moe.fused_moe, x, experts, logits, routing, expert_map, plan=plan), expected)
+    else:
+        layer.assert_right(layer.run_routed(x, logits, routing, expert_map, plan=plan), batch, quantized=True)
