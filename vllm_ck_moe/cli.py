@@ -9,7 +9,18 @@ from typing import Annotated, NoReturn
 import typer
 from rich.console import Console
 
-from vllm_ck_moe.bench.shapes import GRID_SHAPES, GRID_TOKENS, NAMED_SHAPES, SKEWS, Job, find_shape
+from vllm_ck_moe.bench.shapes import (
+    FORMATS,
+    GRID_SHAPES,
+    GRID_TOKENS,
+    NAMED_SHAPES,
+    PLAIN,
+    QUANTIZED_GRID,
+    SKEWS,
+    Job,
+    find_formats,
+    find_shape,
+)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -42,7 +53,14 @@ def bench(
     ] = None,
     tp: Annotated[int, typer.Option(min=1, help="Time one rank's share of this many tensor-parallel ranks.")] = 1,
     tokens: Annotated[str, typer.Option(help="Token counts, separated by commas.")] = ",".join(map(str, GRID_TOKENS)),
-    dtype: Annotated[DType, typer.Option(help="Of the weights and the activations.")] = DType.bf16,
+    format: Annotated[
+        str,
+        typer.Option(
+            help=f"Of the weights, separated by commas: {', '.join(FORMATS)}. "
+            "auto is a model's own, and grid the quantized formats in which each named shape is usually served."
+        ),
+    ] = "auto",
+    dtype: Annotated[DType, typer.Option(help="Of the activations, and of 16-bit weights.")] = DType.bf16,
     routing: Annotated[RoutingChoice, typer.Option(help="How evenly tokens pick experts.")] = RoutingChoice.uniform,
     stock_backend: Annotated[str, typer.Option(help="vLLM's --moe-backend, for the stock side.")] = "auto",
     jobs: Annotated[int, typer.Option(min=1, help="The most shapes to prepare at once.")] = os.cpu_count() or 1,
@@ -55,17 +73,13 @@ def bench(
         counts = _token_counts(tokens)
         routings = tuple(SKEWS) if routing is RoutingChoice.both else (routing.value,)
         torch_dtype = "bfloat16" if dtype is DType.bf16 else "float16"
-        work = [
-            Job(
-                name if tp == 1 else f"{name}-tp{tp}",
-                find_shape(name, tp),
-                torch_dtype,
-                counts,
-                routings,
-                stock_backend,
-            )
-            for name in dict.fromkeys(models or GRID_SHAPES)
-        ]
+        asked = [word.strip() for word in format.split(",")]
+        work = []
+        for name in dict.fromkeys(models or (QUANTIZED_GRID if "grid" in asked else GRID_SHAPES)):
+            shape, share = find_shape(name, tp), name if tp == 1 else f"{name}-tp{tp}"
+            for each in find_formats(name, asked, _warn):
+                label = share if each == PLAIN else f"{share}:{each}"
+                work.append(Job(label, shape, torch_dtype, counts, routings, stock_backend, each))
 
         from vllm_ck_moe.bench import command
 
@@ -95,7 +109,11 @@ def _token_counts(text: str) -> tuple[int, ...]:
     return tuple(sorted(set(map(int, words))))
 
 
+def _warn(reason: str) -> None:
+    typer.echo(f"ck-moe: {reason}", err=True)
+
+
 def _fail(*reasons: str) -> NoReturn:
     for reason in reasons:
-        typer.echo(f"ck-moe: {reason}", err=True)
+        _warn(reason)
     raise typer.Exit(1)

@@ -33,7 +33,7 @@ def jobs_run(monkeypatch):
     def cell(job, routing, tokens):
         if tokens == 13:
             return Cell(job.name, routing, tokens, failure="wrong result")
-        return Cell(job.name, routing, tokens, ours_us=16.0 if tokens == 1 else 1.0, stock_us=8.0, floor_us=0.5)
+        return Cell(job.name, routing, tokens, job.format, 16.0 if tokens == 1 else 1.0, 8.0, 0.5, 0.02, 0.04)
 
     def run(jobs, most_at_once, timeout):
         seen.extend(jobs)
@@ -74,6 +74,35 @@ def test_json_holds_cells_memory_and_summary(jobs_run, tmp_path):
         assert (summary["cells"], summary["worst"], summary["worst_tokens"]) == (2, 0.5, 1)
 
 
+def test_the_quantized_grid_is_summed_up_by_width(jobs_run, tmp_path):
+    result = bench("--format", "grid", "--routing", "both", "--output", tmp_path / "out.json")
+    report = json.loads((tmp_path / "out.json").read_text())
+    cells = {group: summary["cells"] for group, summary in report["summary"].items()}
+    assert cells == {"uniform 8-bit": 56, "skewed 8-bit": 56, "uniform 4-bit": 24, "skewed 4-bit": 24}
+    assert report["shapes"]["gpt-oss-20b:mxfp4"]["format"] == "mxfp4"
+    assert result.stdout.count("error at most 0.50x stock's") == 4
+
+
+def test_each_shape_runs_in_each_format(jobs_run):
+    bench("granite-1b", "qwen3-30b", "--format", "int4, 16bit,int4", "--tp", 2)
+    assert [job.name for job in jobs_run] == [
+        "granite-1b-tp2:int4",
+        "granite-1b-tp2",
+        "qwen3-30b-tp2:int4",
+        "qwen3-30b-tp2",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments", "expected", "warns"),
+    [("mxfp4", [], "mxfp4", False), ("mxfp4", ["--format", "16bit"], "16bit", False), ("modelopt", [], "16bit", True)],
+)
+def test_a_model_is_timed_in_its_own_format_if_that_is_known(jobs_run, tmp_path, method, arguments, expected, warns):
+    result = bench(model_folder(tmp_path, quantization_config={"quant_method": method}), *arguments)
+    assert (result.exit_code, [job.format for job in jobs_run]) == (0, [expected])
+    assert ("timed with 16-bit weights" in result.stderr) == warns
+
+
 def test_a_failed_cell_keeps_the_others_and_fails_the_command(jobs_run):
     result = bench("granite-1b", "--tokens", "1,4,13")
     assert result.exit_code == 1
@@ -97,6 +126,9 @@ def test_a_folder_name_is_not_read_as_markup(jobs_run, tmp_path, monkeypatch):
         (["--tokens", "4,096"], "--tokens"),
         (["--tokens", "-1"], "--tokens"),
         (["--tokens", ""], "--tokens"),
+        (["--format", "fp4"], "--format takes auto, grid, 16bit, fp8-block"),
+        (["many", "--format", "grid"], "many: --format grid is for the named shapes"),
+        (["gpt-oss-20b", "--format", "mxfp4", "--dtype", "fp16"], "gpt-oss-20b:mxfp4: mxfp4 needs dtype"),
         (["mish"], "mish: unknown activation"),
         (["many"], "many: routing takes 1 to 1024 experts"),
         ([], "needs a GPU"),

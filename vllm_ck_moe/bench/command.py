@@ -8,6 +8,8 @@ import triton
 from rich.console import Console
 from rich.progress import Progress
 
+from vllm_ck_moe.bench.codes import scheme_of
+from vllm_ck_moe.bench.precompile import precompiling
 from vllm_ck_moe.bench.results import Report
 from vllm_ck_moe.bench.shapes import Job
 from vllm_ck_moe.bench.workers import STEPS_PER_CELL, run_wave, waves
@@ -20,6 +22,8 @@ def check(jobs: list[Job]) -> None:
         try:
             activation_of(job.shape)
             routing_of(job.shape, "cpu").check(job.shape.experts)
+            if job.quantization:
+                scheme_of(job.quantization, getattr(torch, job.dtype)).check(job.shape.hidden, job.shape.intermediate)
         except ValueError as error:
             raise ValueError(f"{job.name}: {error}") from error
     if not torch.cuda.is_available():
@@ -43,5 +47,6 @@ def run(jobs: list[Job], most_at_once: int, timeout: int) -> Report:
             "Compiling, checking and timing", total=STEPS_PER_CELL * sum(len(job.cells) for job in jobs)
         )
         for wave in waves(jobs, free_bytes, most_at_once):
-            results += run_wave(wave, timeout, lambda: progress.advance(task))
+            with precompiling(wave):
+                results += run_wave(wave, timeout, lambda: progress.advance(task))
     return Report(environment, results)

@@ -1,35 +1,57 @@
 """vLLM's own MoE layer outside an engine, built once with our kernels and once with stock's."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from vllm.config import CompilationConfig, CompilationMode, VllmConfig, get_current_vllm_config, set_current_vllm_config
+from vllm.config import VllmConfig, get_current_vllm_config, set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+from vllm.model_executor.models import ModelRegistry
+from vllm.model_executor.models.gpt_oss import GptOssForCausalLM
+from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.workspace import init_workspace_manager, reset_workspace_manager
 
 import ck_moe
 from vllm_ck_moe import register
+from vllm_ck_moe.bench import checkpoint
 from vllm_ck_moe.bench.results import Side
 from vllm_ck_moe.bench.shapes import Job
-from vllm_ck_moe.bench.workload import PlainLayer, Workload, cold_copies
+from vllm_ck_moe.bench.workload import Layer, Workload, cold_copies
 from vllm_ck_moe.report import describe_layer
 from vllm_ck_moe.settings import override_mode
+
+_MODEL_LENGTH = 2048
+
+
+def _engine_config(job: Job, folder: Path) -> VllmConfig:
+    (folder / "config.json").write_text(json.dumps(checkpoint.model_config(job)))
+    # Given only a model's name, vLLM starts a second Python to inspect its class.
+    for model in (GptOssForCausalLM, Qwen3MoeForCausalLM):
+        ModelRegistry.register_model(model.__name__, model)
+    config = EngineArgs(
+        model=str(folder),
+        skip_tokenizer_init=True,
+        max_model_len=_MODEL_LENGTH,
+        max_num_batched_tokens=max(*job.tokens, _MODEL_LENGTH),
+        enforce_eager=True,
+    ).create_engine_config()
+    config.compilation_config.fast_moe_cold_start = False  # It counts on a model that calls each layer once.
+    return config
 
 
 @contextmanager
 def vllm_context(job: Job, folder: Path, device: torch.device) -> Iterator[None]:
-    """What an engine sets up around its layers. `folder` takes the process group's rendezvous file."""
+    """What an engine sets up around its layers. `folder` takes the model's config and a rendezvous file."""
     with override_mode("require"):  # Whatever VLLM_CK_MOE says.
         register()
-    config = VllmConfig(compilation_config=CompilationConfig(mode=CompilationMode.NONE))
-    config.scheduler_config.max_num_batched_tokens = max(job.tokens)
-    with set_current_vllm_config(config), torch.inference_mode():
+    with set_current_vllm_config(_engine_config(job, folder)), torch.inference_mode():
         init_distributed_environment(1, 0, f"file://{folder}/rendezvous", 0, "gloo")
         ensure_model_parallel_initialized(1, 1)
         init_workspace_manager(device)
@@ -39,13 +61,15 @@ def vllm_context(job: Job, folder: Path, device: torch.device) -> Iterator[None]
 class VllmLayer:
     """One layer as a model would build and load it, called from logits to combined output."""
 
-    def __init__(self, plain: PlainLayer, index: int, *, ours: bool, backend: str = "auto") -> None:
+    def __init__(self, layer: Layer, index: int, *, ours: bool, backend: str = "auto") -> None:
         self._ours, self._config = ours, get_current_vllm_config()
         self._config.kernel_config.moe_backend = backend
-        with override_mode("require" if ours else "off"), set_default_torch_dtype(plain.w13.dtype), plain.w13.device:
-            self.runner = FusedMoEFactory(prefix=f"model.layers.{index}.mlp.experts", **_layer_arguments(plain))
+        with override_mode("require" if ours else "off"), set_default_torch_dtype(layer.dtype):
+            with torch.device(layer.device):
+                prefix, quant_config = f"model.layers.{index}.mlp.experts", self._config.quant_config
+                self.runner = FusedMoEFactory(prefix=prefix, quant_config=quant_config, **_layer_arguments(layer))
             experts = self.runner.routed_experts
-            _load(experts, plain)
+            checkpoint.load(experts, layer)
             experts.quant_method.process_weights_after_loading(experts)
         report = describe_layer(self.runner)
         if (report.experts, report.routing) != (ours, ours):
@@ -66,20 +90,21 @@ class VllmLayer:
         experts = self.runner.routed_experts
         method = experts.quant_method
         kernels = ck_moe.plan_source(method.problem()) if self._ours else type(method.moe_kernel.fused_experts).__name__
-        return Side(kernels, sum(weight.untyped_storage().nbytes() for weight in experts.parameters()), workspace_bytes)
+        storages = (weight.untyped_storage() for weight in experts.parameters())
+        return Side(kernels, sum({each.data_ptr(): each.nbytes() for each in storages}.values()), workspace_bytes)
 
 
-def build_sides(plain: PlainLayer, stock_backend: str) -> dict[str, list[VllmLayer]]:
+def build_sides(layer: Layer, job: Job) -> dict[str, list[VllmLayer]]:
     """For ours and for stock, enough copies of the layer to keep L2 cold."""
-    count = cold_copies(plain.shape)
+    count = cold_copies(job.shape, job.bytes_per_weight)
     return {
-        "ours": [VllmLayer(plain, index, ours=True) for index in range(count)],
-        "stock": [VllmLayer(plain, count + index, ours=False, backend=stock_backend) for index in range(count)],
+        "ours": [VllmLayer(layer, index, ours=True) for index in range(count)],
+        "stock": [VllmLayer(layer, count + index, ours=False, backend=job.stock_backend) for index in range(count)],
     }
 
 
-def _layer_arguments(plain: PlainLayer) -> dict[str, Any]:
-    shape, grouped = plain.shape, plain.shape.num_groups > 1
+def _layer_arguments(layer: Layer) -> dict[str, Any]:
+    shape, grouped = layer.shape, layer.shape.num_groups > 1
     return {
         "num_experts": shape.experts,
         "top_k": shape.top_k,
@@ -87,7 +112,7 @@ def _layer_arguments(plain: PlainLayer) -> dict[str, Any]:
         "intermediate_size": shape.intermediate,
         "scoring_func": shape.scoring,
         "renormalize": shape.renormalize,
-        "e_score_correction_bias": plain.routing.bias,
+        "e_score_correction_bias": layer.routing.bias,
         "use_grouped_topk": grouped,
         "num_expert_group": shape.num_groups if grouped else None,
         "topk_group": shape.top_groups if grouped else None,
@@ -100,20 +125,3 @@ def _layer_arguments(plain: PlainLayer) -> dict[str, Any]:
         "has_bias": shape.expert_bias,
         "apply_router_weight_on_input": shape.weight_on_input,
     }
-
-
-def _load(experts: Any, plain: PlainLayer) -> None:
-    """Fill the layer as vLLM's loaders do. Some back ends pad the intermediate size, with zeros."""
-    shape = plain.shape
-    halves = 2 if shape.gated else 1
-    for target, source in ((experts.w13_weight, plain.w13), (getattr(experts, "w13_bias", None), plain.w13_bias)):
-        if target is None or source is None:
-            continue
-        if shape.activation == "swigluoai":  # Its gate and up rows alternate.
-            by_half = target.zero_().unflatten(1, (-1, halves)).transpose(1, 2)
-        else:
-            by_half = target.zero_().unflatten(1, (halves, -1))
-        by_half[:, :, : shape.intermediate] = source.unflatten(1, (halves, -1))
-    experts.w2_weight.zero_()[..., : shape.intermediate] = plain.w2
-    if plain.w2_bias is not None:
-        experts.w2_bias.copy_(plain.w2_bias)

@@ -1,7 +1,8 @@
 """One shape's cells: build both sides, check their answers, then time them."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -11,8 +12,9 @@ from vllm_ck_moe.bench.layers import VllmLayer, build_sides, vllm_context
 from vllm_ck_moe.bench.results import Cell, Side, one_line
 from vllm_ck_moe.bench.shapes import SKEWS, Job
 from vllm_ck_moe.bench.timing import CapturedCalls, median_us
-from vllm_ck_moe.bench.workload import PlainLayer, Workload
+from vllm_ck_moe.bench.workload import Workload, random_layer
 
+Sides = dict[str, list[VllmLayer]]
 Graphs = dict[str, CapturedCalls]
 
 
@@ -21,15 +23,18 @@ def prepare(
 ) -> tuple[dict[str, Side], list[tuple[Cell, Graphs]]]:
     """Capture and check every cell. `advance` is called after each has compiled."""
     with vllm_context(job, folder, device):
-        torch.manual_seed(0)
-        plain = PlainLayer.random(job.shape, getattr(torch, job.dtype), device)
-        sides = build_sides(plain, job.stock_backend)
-        cells = []
-        for routing, tokens in job.cells:
-            workload = Workload.random(plain, tokens, SKEWS[routing])
-            failure = _first_call(sides, workload)
-            cells.append((Cell(job.name, routing, tokens, floor_us=workload.floor_us, failure=failure), workload))
-            advance()
+        sides, workloads = build(job, device)
+        cells = [
+            (Cell(job.name, routing, tokens, job.format, floor_us=workload.floor_us), workload)
+            for (routing, tokens), workload in zip(job.cells, workloads, strict=True)
+        ]
+        # Stock goes first, while another process compiles our kernels into Triton's cache.
+        for name in ("stock", "ours"):
+            for cell, workload in cells:
+                with _failing_alone(cell, name):
+                    sides[name][0](workload.x, workload.logits[0])
+                if name == "ours":
+                    advance()
 
         working = sorted((workload for cell, workload in cells if not cell.failure), key=lambda each: -len(each.x))
         costs = {name: copies[0].cost(working[0]) for name, copies in sides.items() if working}
@@ -38,26 +43,34 @@ def prepare(
             for copies in sides.values():
                 copies[0](workload.x, workload.logits[0])
         lock_workspace()
-        return costs, [(cell, _capture(cell, sides, workload)) for cell, workload in cells]
+        pool = torch.cuda.graph_pool_handle()
+        graphs: list[Graphs] = [{} for _ in cells]
+        # The largest goes first, so that the others fit in its memory.
+        for (cell, workload), captured in sorted(zip(cells, graphs, strict=True), key=lambda each: -each[0][0].tokens):
+            for name, copies in sides.items():
+                if not cell.failure:
+                    with _failing_alone(cell, name):
+                        captured[name] = CapturedCalls(copies, workload, pool)
+            if not cell.failure:
+                cell.judge(ours=captured["ours"].error, stock=captured["stock"].error)
+        return costs, [(cell, captured) for (cell, _), captured in zip(cells, graphs, strict=True)]
 
 
-def _first_call(sides: dict[str, list[VllmLayer]], workload: Workload) -> str | None:
-    """Why the cell cannot run, if so: a kernel that does not compile should cost only the cells that use it."""
-    for name, copies in sides.items():
-        try:
-            copies[0](workload.x, workload.logits[0])
-        except Exception as error:
-            traceback.print_exc()
-            return f"{name} failed at {len(workload.x)} tokens: {one_line(error)}"
-    return None
+def build(job: Job, device: torch.device) -> tuple[Sides, list[Workload]]:
+    """Both sides, and a workload for each cell. The unshuffled weights are freed on return."""
+    torch.manual_seed(0)
+    layer = random_layer(job, device)
+    return build_sides(layer, job), Workload.several(layer, [(tokens, SKEWS[routing]) for routing, tokens in job.cells])
 
 
-def _capture(cell: Cell, sides: dict[str, list[VllmLayer]], workload: Workload) -> Graphs:
-    if cell.failure:
-        return {}
-    graphs = {name: CapturedCalls(copies, workload) for name, copies in sides.items()}
-    cell.judge(ours=graphs["ours"].error, stock=graphs["stock"].error)
-    return graphs
+@contextmanager
+def _failing_alone(cell: Cell, side: str) -> Iterator[None]:
+    """A kernel that does not compile should cost only the cells that use it."""
+    try:
+        yield
+    except Exception as error:
+        traceback.print_exc()
+        cell.failure = cell.failure or f"{side} failed at {cell.tokens} tokens: {one_line(error)}"
 
 
 def timed(cell: Cell, graphs: Graphs) -> Cell:

@@ -14,10 +14,13 @@ from rich.table import Table
 from rich.text import Text
 
 from ck_moe.reference import PROMISED_ERROR, RelativeError
-from vllm_ck_moe.bench.shapes import Job
+from ck_moe_weights import QUANTIZATIONS
+from vllm_ck_moe.bench.shapes import PLAIN, Job
 
 # Stock makes no promise and rounds more often. Its bound only proves that it computes the same layer.
 STOCK_ERROR = RelativeError(overall=2e-2, worst_row=4e-2)
+# For either side, where activations may be quantized. fp8 rounds each by about 2.7%, in both GEMMs.
+W8A8_ERROR = RelativeError(overall=8e-2, worst_row=1.6e-1)
 
 
 def one_line(error: BaseException) -> str:
@@ -35,6 +38,7 @@ class Cell:
     shape: str
     routing: str
     tokens: int
+    format: str = PLAIN
     ours_us: float | None = None
     stock_us: float | None = None
     floor_us: float | None = None
@@ -46,12 +50,25 @@ class Cell:
     def speedup(self) -> float | None:
         return self.stock_us / self.ours_us if self.stock_us and self.ours_us else None
 
+    @property
+    def error_ratio(self) -> float | None:
+        return self.ours_error / self.stock_error if self.ours_error and self.stock_error else None
+
+    @property
+    def group(self) -> str:
+        """Cells are summed up by routing and by the width of their weights."""
+        quantization = QUANTIZATIONS.get(self.format)
+        return f"{self.routing} {quantization.bits}-bit" if quantization else self.routing
+
     def judge(self, ours: RelativeError, stock: RelativeError) -> None:
         """Record both errors, and fail the cell if either is past its bound."""
         self.ours_error, self.stock_error = (e.overall if math.isfinite(e.overall) else None for e in (ours, stock))
+        our_bound, stock_bound = PROMISED_ERROR, STOCK_ERROR
+        if quantization := QUANTIZATIONS.get(self.format):
+            our_bound = stock_bound = W8A8_ERROR if quantization.quantize_inputs else STOCK_ERROR
         wrong = [
             f"{name} has relative error {error.overall:.2g}, and {error.worst_row:.2g} on its worst row"
-            for name, error, bound in (("ours", ours, PROMISED_ERROR), ("stock", stock, STOCK_ERROR))
+            for name, error, bound in (("ours", ours, our_bound), ("stock", stock, stock_bound))
             if not error.within(bound)
         ]
         if wrong:
@@ -76,13 +93,14 @@ class ShapeResult:
 
     def fail_the_rest(self, reason: str) -> None:
         done = {(cell.routing, cell.tokens) for cell in self.cells}
-        self.cells += [Cell(self.job.name, *key, failure=reason) for key in self.job.cells if key not in done]
+        missing = (key for key in self.job.cells if key not in done)
+        self.cells += [Cell(self.job.name, *key, self.job.format, failure=reason) for key in missing]
         self.cells.sort(key=lambda cell: self.job.cells.index((cell.routing, cell.tokens)))
 
 
 @dataclass(frozen=True)
 class Summary:
-    """Speed-ups over stock, for the timed cells of one routing."""
+    """Speed-ups over stock, for the timed cells of one group."""
 
     cells: int
     failed: int
@@ -90,15 +108,17 @@ class Summary:
     worst: float
     worst_shape: str
     worst_tokens: int
+    worst_error_ratio: float | None  # our error over stock's
 
 
 def summarize(cells: list[Cell]) -> dict[str, Summary]:
     summaries = {}
-    for routing in dict.fromkeys(cell.routing for cell in cells if cell.speedup):
-        chosen = [cell for cell in cells if cell.routing == routing]
+    for group in dict.fromkeys(cell.group for cell in cells if cell.speedup):
+        chosen = [cell for cell in cells if cell.group == group]
         timed = [(cell.speedup, cell.shape, cell.tokens) for cell in chosen if cell.speedup]
         mean = geometric_mean(speedup for speedup, _, _ in timed)
-        summaries[routing] = Summary(len(timed), len(chosen) - len(timed), mean, *min(timed))
+        ratio = max((cell.error_ratio for cell in chosen if cell.speedup and cell.error_ratio), default=None)
+        summaries[group] = Summary(len(timed), len(chosen) - len(timed), mean, *min(timed), ratio)
     return summaries
 
 
@@ -123,11 +143,13 @@ class Report:
         return {
             "environment": self.environment,
             "shapes": {
-                shape.job.name: asdict(shape.job.shape) | {name: asdict(side) for name, side in shape.sides.items()}
+                shape.job.name: asdict(shape.job.shape)
+                | {"format": shape.job.format}
+                | {name: asdict(side) for name, side in shape.sides.items()}
                 for shape in self.shapes
             },
-            "cells": [asdict(cell) | {"speedup": cell.speedup} for cell in self.cells],
-            "summary": {routing: asdict(summary) for routing, summary in summarize(self.cells).items()},
+            "cells": [asdict(cell) | {"speedup": cell.speedup, "error_ratio": cell.error_ratio} for cell in self.cells],
+            "summary": {group: asdict(summary) for group, summary in summarize(self.cells).items()},
         }
 
     def show(self, console: Console) -> None:
@@ -140,18 +162,23 @@ class Report:
                 style = None if (cell.speedup or 0) >= 1 else "red"
                 times.add_row(Text(cell.shape), cell.routing, f"{cell.tokens:,}", *figures, speedup, style=style)
             times.add_section()
-        memory = _table(["shape", "side", "kernels"], ["weights MiB", "workspace MiB"])
+        memory = _table(["shape", "side", "kernels"], ["weights MiB", "workspace MiB", "largest error"])
         for shape in self.shapes:
             for name, side in shape.sides.items():
                 sizes = (f"{size / 2**20:,.1f}" for size in (side.weight_bytes, side.workspace_bytes))
-                memory.add_row(Text(shape.job.name), name, Text(side.kernels), *sizes)
+                errors = [error for cell in shape.cells if (error := getattr(cell, f"{name}_error")) is not None]
+                memory.add_row(
+                    Text(shape.job.name), name, Text(side.kernels), *sizes, f"{max(errors):.4f}" if errors else "-"
+                )
         console.print(times, memory)
-        for routing, summary in summarize(self.cells).items():
+        for group, summary in summarize(self.cells).items():
             failed = f" ({summary.failed} more failed)" if summary.failed else ""
             line = (
-                f"{routing}: geometric mean {summary.geometric_mean:.3f}x stock over {summary.cells} cells{failed}; "
+                f"{group}: geometric mean {summary.geometric_mean:.3f}x stock over {summary.cells} cells{failed}; "
                 f"worst {summary.worst:.3f}x, {summary.worst_shape} at {summary.worst_tokens:,} tokens"
             )
+            if summary.worst_error_ratio:
+                line += f"; error at most {summary.worst_error_ratio:.2f}x stock's"
             console.print(Text(line), soft_wrap=True)
 
 
@@ -160,5 +187,5 @@ def _table(words: list[str], figures: list[str]) -> Table:
     for heading in words:
         table.add_column(heading, overflow="fold")
     for heading in figures:
-        table.add_column(heading, justify="right", no_wrap=True)
+        table.add_column(heading.replace(" ", "\n"), justify="right", no_wrap=True)
     return table

@@ -1,8 +1,9 @@
-"""What can be benchmarked: the named shapes, any model's shape, and the default grid."""
+"""What can be benchmarked: the named shapes, any model's shape, the formats, and the two grids."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from ck_moe_weights import MoEShape, read_config
+from ck_moe_weights import QUANTIZATIONS, MoEShape, Quantization, quantization_name, read_config
 
 NAMED_SHAPES = {
     "granite-1b": MoEShape(32, 8, 1024, 512),
@@ -13,7 +14,18 @@ NAMED_SHAPES = {
     "gpt-oss-20b": MoEShape(32, 4, 2880, 2880, activation="swigluoai", expert_bias=True),
 }
 GRID_SHAPES = ("granite-1b", "qwen3-30b", "qwen3-next-tp4", "mixtral-tp2")
+QUANTIZED_GRID = {
+    "granite-1b": ("fp8-block",),
+    "qwen3-30b": ("fp8-block", "fp8-channel", "int8", "int4"),
+    "qwen3-next-tp4": ("fp8-block",),
+    "mixtral-tp2": ("fp8-channel",),
+    "deepseek-v3-tp8": ("fp8-block", "int4"),
+    "gpt-oss-20b": ("mxfp4",),
+}
 GRID_TOKENS = (1, 4, 16, 64, 256, 1024, 4096, 16384)
+
+PLAIN = "16bit"
+FORMATS = ("auto", "grid", PLAIN, *QUANTIZATIONS)
 
 # The spread of the experts' popularity, in units of the spread of one token's logits.
 SKEWS = {"uniform": 0.0, "skewed": 1.0}
@@ -21,7 +33,7 @@ SKEWS = {"uniform": 0.0, "skewed": 1.0}
 
 @dataclass(frozen=True)
 class Job:
-    """Every cell of one shape: the work of one process."""
+    """Every cell of one shape in one format: the work of one process."""
 
     name: str
     shape: MoEShape
@@ -29,6 +41,15 @@ class Job:
     tokens: tuple[int, ...] = GRID_TOKENS
     routings: tuple[str, ...] = ("uniform",)
     stock_backend: str = "auto"
+    format: str = PLAIN
+
+    @property
+    def quantization(self) -> Quantization | None:
+        return QUANTIZATIONS.get(self.format)
+
+    @property
+    def bytes_per_weight(self) -> float:
+        return self.quantization.bytes_per_weight if self.quantization else 2
 
     @property
     def cells(self) -> list[tuple[str, int]]:
@@ -41,3 +62,27 @@ def find_shape(name: str, tp: int = 1) -> MoEShape:
         return (NAMED_SHAPES.get(name) or MoEShape.from_config(read_config(name))).split(tp)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from error
+
+
+def find_formats(name: str, asked: list[str], warn: Callable[[str], None]) -> list[str]:
+    """`asked` with "auto" and "grid" spelled out for a named shape or a model. Raises ValueError with the cause."""
+    formats: list[str] = []
+    for format in asked:
+        if format not in FORMATS:
+            raise ValueError(f"--format takes {', '.join(FORMATS)}, not {format!r}")
+        if format != "grid":
+            formats.append(_own_format(name, warn) if format == "auto" else format)
+        elif name in QUANTIZED_GRID:
+            formats += QUANTIZED_GRID[name]
+        else:
+            raise ValueError(f"{name}: --format grid is for the named shapes, {', '.join(QUANTIZED_GRID)}")
+    return list(dict.fromkeys(formats))
+
+
+def _own_format(name: str, warn: Callable[[str], None]) -> str:
+    config = {} if name in NAMED_SHAPES else read_config(name)
+    try:
+        return quantization_name(config) or PLAIN
+    except ValueError as error:
+        warn(f"{name}: {error}, so it is timed with 16-bit weights")
+        return PLAIN

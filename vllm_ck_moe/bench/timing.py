@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -20,7 +21,8 @@ WARM_REPLAYS, TIMED_REPLAYS = 2, 9
 class CapturedCalls:
     """A workload's calls in one CUDA graph, cycling through copies of a layer, with the error of its last output."""
 
-    def __init__(self, copies: Sequence[Layer], workload: Workload) -> None:
+    def __init__(self, copies: Sequence[Layer], workload: Workload, pool: Any = None) -> None:
+        """Graphs with one `pool`, from `torch.cuda.graph_pool_handle`, share their temporary memory."""
         self._keep_alive = copies, workload  # The graph holds only their addresses.
         self._calls = len(workload.logits)
 
@@ -31,7 +33,7 @@ class CapturedCalls:
 
         call_all()  # Nothing may compile during capture.
         self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph):
+        with torch.cuda.graph(self._graph, pool):
             out = call_all()
         out.fill_(torch.nan)
         self._graph.replay()

@@ -30,10 +30,12 @@ Work = Callable[[Job, Path, Callable[[Message], None], int], None]
 def gpu_bytes(job: Job) -> int:
     """A generous estimate of a worker's GPU memory."""
     shape = job.shape
-    weights = shape.experts * shape.weights_per_expert * (2 * cold_copies(shape) + 1)
+    copies = 2 * cold_copies(shape, job.bytes_per_weight) + 1
+    weights = round(shape.experts * shape.weights_per_expert * job.bytes_per_weight * copies)
     scratch = max(job.tokens) * shape.top_k * 2 * (shape.hidden + 2 * shape.intermediate)
-    graphs = len(job.routings) * sum(job.tokens) * (7 * shape.hidden + 4 * shape.experts)
-    return _PROCESS_BYTES + 2 * (weights + scratch + graphs)
+    inputs = len(job.routings) * sum(job.tokens) * (shape.hidden + 4 * shape.experts)
+    graphs = max(job.tokens) * 6 * shape.hidden
+    return _PROCESS_BYTES + weights + 2 * (scratch + inputs + graphs)
 
 
 def waves(jobs: list[Job], free_bytes: int, most: int) -> list[list[Job]]:

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import mean
+from typing import Any
 
 import torch
 
 import ck_moe
 from ck_moe import reference
-from ck_moe_weights import MoEShape
+from ck_moe_weights import MoEShape, Quantization
+from vllm_ck_moe.bench.codes import WEIGHT_SPREAD, random_stack, scheme_of
+from vllm_ck_moe.bench.shapes import Job
 
-# What an H100 SXM sustains: reads from memory, and 16-bit matrix arithmetic.
+# What an H100 SXM sustains: reads from memory, and matrix arithmetic in 16 and 8 bits.
 BYTES_PER_SECOND = 3.1e12
 FLOPS_PER_SECOND = 790e12
+FLOPS_PER_SECOND_8_BIT = 1500e12
 
 CHECKED_ROWS = 64
-_WEIGHT_SPREAD = 0.02
 _LOSER_PENALTY = 8.0
 _COLD_BYTES = 800e6  # Many times any L2 cache.
 _FEW_TOKENS, _MANY_CALLS, _FEW_CALLS = 256, 24, 4
@@ -43,47 +48,114 @@ def cold_copies(shape: MoEShape, bytes_per_weight: float = 2) -> int:
     return max(1, min(_MANY_CALLS, round(_COLD_BYTES / layer_bytes)))
 
 
-def floor_us(shape: MoEShape, tokens: int, active_experts: float, bytes_per_weight: float = 2) -> float:
+def floor_us(
+    shape: MoEShape, tokens: int, active_experts: float, bytes_per_weight: float = 2, flops: float = FLOPS_PER_SECOND
+) -> float:
     """The longer of moving the active experts, the input and the output, and of doing the arithmetic."""
     moved = active_experts * shape.weights_per_expert * bytes_per_weight + 4 * tokens * shape.hidden
-    flops = 2 * tokens * shape.top_k * shape.weights_per_expert
-    return 1e6 * max(moved / BYTES_PER_SECOND, flops / FLOPS_PER_SECOND)
+    return 1e6 * max(moved / BYTES_PER_SECOND, 2 * tokens * shape.top_k * shape.weights_per_expert / flops)
+
+
+def _normal(*sizes: int, dtype: torch.dtype, device: torch.device | str, std: float = 1.0) -> torch.Tensor:
+    return torch.empty(sizes, dtype=dtype, device=device).normal_(std=std)
 
 
 @dataclass(frozen=True)
-class PlainLayer:
-    """A layer's unshuffled weights, gate rows first."""
-
+class _RandomLayer:
     shape: MoEShape
-    routing: ck_moe.Routing
-    w13: torch.Tensor
-    w2: torch.Tensor
+    dtype: torch.dtype  # of the activations
+    device: torch.device | str
     w13_bias: torch.Tensor | None
     w2_bias: torch.Tensor | None
+    routing: ck_moe.Routing
+
+    @staticmethod
+    def _draw(shape: MoEShape, dtype: torch.dtype, device: torch.device | str) -> dict[str, Any]:
+        widths = {"w13_bias": shape.intermediate * (1 + shape.gated), "w2_bias": shape.hidden}
+        biases = {
+            name: _normal(shape.experts, width, dtype=dtype, device=device, std=WEIGHT_SPREAD)
+            if shape.expert_bias
+            else None
+            for name, width in widths.items()
+        }
+        return {"shape": shape, "dtype": dtype, "device": device, "routing": routing_of(shape, device), **biases}
+
+    def _answer(
+        self, twin: Callable[..., torch.Tensor], x: torch.Tensor, logits: torch.Tensor, *weights: Any
+    ) -> torch.Tensor:
+        options = {"w13_bias": self.w13_bias, "w2_bias": self.w2_bias, "weight_on_input": self.shape.weight_on_input}
+        return twin(x, *weights, activation_of(self.shape), *reference.route(logits, self.routing), **options)
+
+
+@dataclass(frozen=True)
+class PlainLayer(_RandomLayer):
+    """A layer's unshuffled weights, gate rows first."""
+
+    w13: torch.Tensor
+    w2: torch.Tensor
 
     @classmethod
     def random(cls, shape: MoEShape, dtype: torch.dtype, device: torch.device | str) -> PlainLayer:
-        def draw(*sizes: int) -> torch.Tensor:
-            return torch.empty(shape.experts, *sizes, dtype=dtype, device=device).normal_(std=_WEIGHT_SPREAD)
-
-        rows = shape.intermediate * (2 if shape.gated else 1)
-        biases = (draw(rows), draw(shape.hidden)) if shape.expert_bias else (None, None)
-        matrices = draw(rows, shape.hidden), draw(shape.hidden, shape.intermediate)
-        return cls(shape, routing_of(shape, device), *matrices, *biases)
+        w13, w2 = (
+            _normal(shape.experts, *sizes, dtype=dtype, device=device, std=WEIGHT_SPREAD)
+            for sizes in ((shape.intermediate * (1 + shape.gated), shape.hidden), (shape.hidden, shape.intermediate))
+        )
+        return cls(w13=w13, w2=w2, **cls._draw(shape, dtype, device))
 
     def answer(self, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        weights, ids = reference.route(logits, self.routing)
-        return reference.fused_experts(
-            x,
-            self.w13,
-            self.w2,
-            activation_of(self.shape),
-            weights,
-            ids,
-            w13_bias=self.w13_bias,
-            w2_bias=self.w2_bias,
-            weight_on_input=self.shape.weight_on_input,
+        return self._answer(reference.fused_experts, x, logits, self.w13, self.w2)
+
+    def floor_us(self, tokens: int, active_experts: float) -> float:
+        return floor_us(self.shape, tokens, active_experts, self.w13.element_size())
+
+
+@dataclass(frozen=True)
+class QuantizedLayer(_RandomLayer):
+    """The same in a quantized format. The answer is that of the dequantized weights on unrounded activations."""
+
+    w13: ck_moe.Quantized
+    w2: ck_moe.Quantized
+    quantization: Quantization
+
+    @classmethod
+    def random(
+        cls, shape: MoEShape, quantization: Quantization, dtype: torch.dtype, device: torch.device | str
+    ) -> QuantizedLayer:
+        w13, w2 = (
+            random_stack(quantization, (shape.experts, *sizes), dtype, device)
+            for sizes in ((1 + shape.gated, shape.intermediate, shape.hidden), (1, shape.hidden, shape.intermediate))
         )
+        return cls(w13=w13, w2=w2, quantization=quantization, **cls._draw(shape, dtype, device))
+
+    @property
+    def scheme(self) -> ck_moe.Scheme:
+        return scheme_of(self.quantization, self.dtype)
+
+    def answer(self, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        return self._answer(reference.quantized_experts, x, logits, self.w13, self.w2, self.scheme)
+
+    def floor_us(self, tokens: int, active_experts: float) -> float:
+        flops = FLOPS_PER_SECOND_8_BIT if self.quantization.quantize_inputs else FLOPS_PER_SECOND
+        return floor_us(self.shape, tokens, active_experts, self.quantization.bytes_per_weight, flops)
+
+
+Layer = PlainLayer | QuantizedLayer
+
+
+def random_layer(job: Job, device: torch.device | str) -> Layer:
+    if job.quantization:
+        return QuantizedLayer.random(job.shape, job.quantization, getattr(torch, job.dtype), device)
+    return PlainLayer.random(job.shape, getattr(torch, job.dtype), device)
+
+
+def _draw_logits(layer: Layer, tokens: int, skew: float) -> tuple[torch.Tensor, int]:
+    """One call's logits, and how many experts they choose."""
+    normal = functools.partial(_normal, dtype=layer.dtype, device=layer.device)
+    # The favourites change with each call, or their weights would stay in L2.
+    drawn = normal(tokens, layer.shape.experts) + skew * normal(layer.shape.experts)
+    chosen = reference.route(drawn, layer.routing)[1].long()
+    # Lowering the losers leaves no near-tie, so every router picks the same experts whatever its precision.
+    return (drawn - _LOSER_PENALTY).scatter(1, chosen, drawn.gather(1, chosen)), len(chosen.unique())
 
 
 @dataclass(frozen=True)
@@ -97,20 +169,25 @@ class Workload:
     expected: torch.Tensor  # those rows of the last call's output
 
     @classmethod
-    def random(cls, layer: PlainLayer, tokens: int, skew: float = 0.0) -> Workload:
-        like, experts = layer.w13, layer.shape.experts
-        x = like.new_empty(tokens, layer.shape.hidden).normal_()
-        logits, active = [], []
-        for _ in range(_MANY_CALLS if tokens <= _FEW_TOKENS else _FEW_CALLS):
-            # The favourites change with each call, or their weights would stay in L2.
-            drawn = like.new_empty(tokens, experts).normal_() + skew * like.new_empty(experts).normal_()
-            chosen = reference.route(drawn, layer.routing)[1].long()
-            # Lowering the losers leaves no near-tie, so every router picks the same experts whatever its precision.
-            logits.append((drawn - _LOSER_PENALTY).scatter(1, chosen, drawn.gather(1, chosen)))
-            active.append(len(chosen.unique()))
-        rows = torch.linspace(0, tokens - 1, min(tokens, CHECKED_ROWS), device=x.device).round().long()
-        floor = floor_us(layer.shape, tokens, mean(active), like.element_size())
-        return cls(x, logits, floor, rows, layer.answer(x[rows], logits[-1][rows]))
+    def random(cls, layer: Layer, tokens: int, skew: float = 0.0) -> Workload:
+        return cls.several(layer, [(tokens, skew)])[0]
+
+    @classmethod
+    def several(cls, layer: Layer, batches: Sequence[tuple[int, float]]) -> list[Workload]:
+        """One for each token count and skew. The reference is slow, and passes over the weights once for all."""
+        drawn = []
+        for tokens, skew in batches:
+            x = _normal(tokens, layer.shape.hidden, dtype=layer.dtype, device=layer.device)
+            calls = [
+                _draw_logits(layer, tokens, skew) for _ in range(_MANY_CALLS if tokens <= _FEW_TOKENS else _FEW_CALLS)
+            ]
+            floor = layer.floor_us(tokens, mean(active for _, active in calls))
+            rows = torch.linspace(0, tokens - 1, min(tokens, CHECKED_ROWS), device=x.device).round().long()
+            drawn.append((x, [logits for logits, _ in calls], floor, rows))
+        inputs = torch.cat([x[rows] for x, _, _, rows in drawn])
+        answers = layer.answer(inputs, torch.cat([logits[-1][rows] for _, logits, _, rows in drawn]))
+        parts = answers.split([len(rows) for *_, rows in drawn])
+        return [cls(*fields, expected) for fields, expected in zip(drawn, parts, strict=True)]
 
     def error(self, last_output: torch.Tensor) -> reference.RelativeError:
         return reference.relative_error(last_output[self.checked_rows], self.expected)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_NESTED_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
 
 
 def read_config(model: str) -> dict[str, Any]:
@@ -19,6 +20,14 @@ def read_config(model: str) -> dict[str, Any]:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(config, dict):
         raise ValueError(f"{path} does not hold a JSON object")
+    return config
+
+
+def merge_nested(config: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal config with its language model's settings brought to the top."""
+    for key in _NESTED_CONFIGS:
+        if isinstance(config.get(key), dict):
+            config = config | config[key]
     return config
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-_NESTED_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
+from ck_moe_weights.config import merge_nested
 
 # For each size, the first of these keys that is set. `intermediate_size` is the dense width wherever another is given.
 _SIZE_KEYS = {
@@ -58,9 +58,7 @@ class MoEShape:
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> MoEShape:
         """Raises ValueError naming the key when the config describes no MoE layer."""
-        for key in _NESTED_CONFIGS:
-            if isinstance(config.get(key), dict):
-                config = config | config[key]
+        config = merge_nested(config)
         fields: dict[str, Any] = {name: _count(config, keys) for name, keys in _SIZE_KEYS.items()}
         if fields["top_k"] > fields["experts"]:
             raise ValueError(f"the config picks {fields['top_k']} of only {fields['experts']} experts")
