@@ -20,7 +20,10 @@ class LayerFacts:
     activation: ActivationSpec = field(default_factory=ActivationSpec)
     dtype: str = "bfloat16"
     weight_dtype: str | None = None  # where it may differ from that of the activations
-    quantization: str | None = None
+    quantization: str | None = None  # vLLM's name for it, if this layer is quantized
+    scheme: ck_moe.Scheme | None = None  # how the kernels would run that
+    scheme_fault: str | None = None  # or why they cannot
+    hidden: int = 0  # matters only with a scheme
     architecture: str = ""
     fused_shared_experts: int = 0
     arch: str = MEASURED_ARCH
@@ -30,6 +33,8 @@ class LayerFacts:
     lora: bool = False
     batch_invariant: bool = False
     monokernel: bool = False
+    decode_backend: str = "auto"
+    fixed_input_format: bool = False  # the user has said how activations must be quantized
     offloaded: bool = False
     elastic: bool = False
 
@@ -43,8 +48,9 @@ def refusal(facts: LayerFacts, mode: Mode) -> str | None:
 
 
 def _layer_refusal(facts: LayerFacts) -> str | None:
-    if facts.quantization:
-        return f"quantized experts ({facts.quantization}) are not supported"
+    if facts.quantization and not facts.scheme:
+        detail = f": {facts.scheme_fault}" if facts.scheme_fault else ""
+        return f"these quantized experts ({facts.quantization}) are not supported{detail}"
     if facts.dtype not in ("bfloat16", "float16", "float32"):
         return f"{facts.dtype} is not supported"
     if facts.weight_dtype not in (None, facts.dtype):
@@ -69,6 +75,15 @@ def _deployment_refusal(facts: LayerFacts) -> str | None:
         return f"--moe-backend {facts.moe_backend} was asked for"
     if facts.monokernel:
         return "--monokernel was asked for"
+    if facts.decode_backend == "latency_specialized":
+        return "decode_backend=latency_specialized was asked for"
+    if facts.scheme and facts.architecture.startswith("Glm5Next") and facts.decode_backend != "stock":
+        return (
+            f"{facts.architecture} may decode with kernels of its own "
+            """(--additional-config '{"decode_backend": "stock"}' turns them off)"""
+        )
+    if facts.scheme and facts.fixed_input_format:
+        return "--quantization-config or VLLM_STRICT_QUANT_SCHEME fixes how the activations are quantized"
     if facts.lora:
         return "LoRA on the experts is not supported"
     if facts.batch_invariant:
@@ -90,4 +105,9 @@ def _speed_refusal(facts: LayerFacts) -> str | None:
         return f"the kernels are tuned for Hopper GPUs, not {facts.arch} (VLLM_CK_MOE=require runs them anyway)"
     if facts.dtype == "float32":
         return "the kernels are not tuned for float32 (VLLM_CK_MOE=require runs them anyway)"
+    if facts.scheme and facts.hidden % 32:
+        return (
+            f"the quantized kernels are tuned for hidden sizes that are multiples of 32, not {facts.hidden} "
+            "(VLLM_CK_MOE=require runs them anyway)"
+        )
     return None

@@ -98,5 +98,5 @@ def review(model: torch.nn.Module, expects_moe: bool = False) -> None:
     elif left:
         logger.info_once("ck-moe runs no MoE layers: %s does not use vLLM's MoE layer", type(model).__name__)
     for module in model.modules():
-        if isinstance(module, CKMethod):
-            module.warms_up = True
+        if isinstance(method := getattr(module, "quant_method", None), CKMethod):
+            method.warms_up = True

@@ -1,5 +1,7 @@
 """The two layer classes that stand in for vLLM's. For a layer that is handed back, both defer to vLLM's code."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,13 +10,14 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExpertsOrder
-from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 
 import ck_moe
 from vllm_ck_moe import routers
 from vllm_ck_moe.decision import refusal
 from vllm_ck_moe.facts import layer_facts
+from vllm_ck_moe.formats import Format, format_of
 from vllm_ck_moe.method import CKMethod
 from vllm_ck_moe.settings import current_mode
 
@@ -23,27 +26,45 @@ def required_error(layer_name: str, reason: str) -> RuntimeError:
     return RuntimeError(f"VLLM_CK_MOE=require, but {layer_name} cannot run on ck-moe's kernels: {reason}")
 
 
+def _try_out(build_stock: Callable[[], FusedMoEMethodBase]) -> tuple[Any, Format | None, str | None]:
+    """vLLM's method with no back end, and its adapter or why there is none. Only the method tells a layer's format."""
+    try:
+        with skip_checkpoint_backend_selection():
+            method = build_stock()
+    except Exception as error:  # Built again with a back end, it either works or raises what stock does.
+        return None, None, f"vLLM builds this scheme only for back ends of its own ({error!r})"
+    try:
+        return method, format_of(method), None
+    except ValueError as error:
+        return method, None, str(error)
+
+
 class CKRoutedExperts(RoutedExperts):
     """Decides, as the layer is built, who computes it."""
 
-    refusal: str | None
+    refusal: str | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            super().__init__(*args, **kwargs)
+        except Exception as error:
+            if self.refusal and current_mode() == "auto":  # The summary will never be reached.
+                error.add_note(f"ck-moe had left this layer to vLLM: {self.refusal}")
+            raise
 
     def _get_quant_method(
         self, prefix: str, quant_config: QuantizationConfig | None, moe_config: FusedMoEConfig
     ) -> FusedMoEMethodBase:
-        # A quantized checkpoint may leave some layers in 16 bits, and only its method tells which.
-        stock = quantization = None
-        if quant_config is not None:
-            stock = super()._get_quant_method(prefix, quant_config, moe_config)
-            if type(stock) is not UnquantizedFusedMoEMethod:
-                quantization = quant_config.get_name()
-        mode = current_mode()
-        self.refusal = refusal(layer_facts(self, quantization), mode)
-        if self.refusal is None:
-            return CKMethod(self)
+        build_stock = functools.partial(super()._get_quant_method, prefix, quant_config, moe_config)
+        mode, untouched = current_mode(), vars(moe_config).copy()
+        method, format, fault = (None, None, None) if mode == "off" else _try_out(build_stock)
+        self.refusal = refusal(layer_facts(self, format and format.scheme, fault), mode)
+        if self.refusal is None and format is not None:
+            return CKMethod.take_over(method, self, format)
         if mode == "require":
-            raise required_error(prefix, self.refusal)
-        return super()._get_quant_method(prefix, quant_config, moe_config) if stock is None else stock
+            raise required_error(prefix, str(self.refusal))
+        vars(moe_config).update(untouched)
+        return build_stock()
 
     def weight_loader(
         self,
@@ -54,15 +75,19 @@ class CKRoutedExperts(RoutedExperts):
         expert_id: int,
         return_success: bool = False,
     ) -> bool | None:
-        """Trainers push plain weights into a running model, with no processing afterwards."""
-        arguments = loaded_weight, weight_name, shard_id, expert_id, return_success
-        method = self.quant_method
-        if isinstance(method, CKMethod) and method.weights.is_shuffled:
-            local = self._map_global_expert_id_to_local_expert_id(expert_id)
-            if local >= 0:
-                with method.weights.as_plain(param, None if loaded_weight.ndim == 3 else local) as plain:
-                    return super().weight_loader(plain, *arguments)
-        return super().weight_loader(param, *arguments)
+        method, load = self.quant_method, super().weight_loader
+        rest = weight_name, shard_id, expert_id, return_success
+        if not isinstance(method, CKMethod):
+            return load(param, loaded_weight, *rest)
+        weights = method.weights
+        loaded_weight = weights.format.before_loading(param, loaded_weight, shard_id)
+        if weights.is_shuffled:  # Trainers push plain weights into a running model, with no processing afterwards.
+            # gpt-oss names no expert when it loads all of this rank's at once.
+            local = None if expert_id is None else self._map_global_expert_id_to_local_expert_id(expert_id)
+            if local != -1:
+                with weights.as_plain(param, None if loaded_weight.ndim == 3 else local) as plain:
+                    return load(plain, loaded_weight, *rest)
+        return load(param, loaded_weight, *rest)
 
     weight_loader.supports_moe_loading = True  # type: ignore[attr-defined]
 

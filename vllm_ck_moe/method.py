@@ -1,42 +1,74 @@
-"""vLLM's unquantized method with our shuffle and kernels. Creating and loading the weights stays vLLM's job."""
+"""Our shuffle and kernels, mixed in front of one of vLLM's methods, which still creates and loads the weights."""
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
+from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig, FusedMoEQuantConfig
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
-from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
 from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import MoEPrepareAndFinalizeNoDPEPModular
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
-from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
-from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
+from vllm.model_executor.utils import replace_parameter
 from vllm.utils.math_utils import round_up
 from vllm.v1.worker.workspace import current_workspace_manager, is_workspace_manager_initialized
 
 import ck_moe
 from vllm_ck_moe.facts import activation_spec
+from vllm_ck_moe.formats import Format
 from vllm_ck_moe.modular import CKExperts
 from vllm_ck_moe.warmup import warm_up
 from vllm_ck_moe.weights import ExpertWeights
 
 
-class CKMethod(UnquantizedFusedMoEMethod):
+class CKMethod(FusedMoEMethodBase):
+    supports_eplb = True
+    is_monolithic = accepts_quantized_input = skip_forward_padding = has_unpadded_output = False
+    # Set once an engine has loaded the model. A bare layer compiles only what it is called with.
+    warms_up = False
+    weights: ExpertWeights
     moe_kernel: Any
 
-    def __init__(self, layer: RoutedExperts) -> None:
-        with skip_checkpoint_backend_selection():
-            super().__init__(layer.moe_config)
-        self.unquantized_backend, self.experts_cls = UnquantizedMoeBackend.OOT, CKExperts
-        self.weights = ExpertWeights(layer, activation_spec(layer))
-        # Set once an engine has loaded the model. A bare layer compiles only what it is called with.
-        self.warms_up = False
+    @staticmethod
+    def take_over(stock: FusedMoEMethodBase, layer: RoutedExperts, format: Format) -> "CKMethod":
+        """Our subclass of a fresh method's class, with that method's state."""
+        method: CKMethod = object.__new__(_mixed_into(type(stock)))
+        vars(method).update(vars(stock))
+        method.experts_cls, method.weights = CKExperts, ExpertWeights(layer, format, activation_spec(layer))
+        return method
+
+    def maybe_roundup_sizes(
+        self,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        act_dtype: torch.dtype,
+        moe_parallel_config: FusedMoEParallelConfig,
+    ) -> tuple[int, int]:
+        return self.weights.format.padded_sizes(hidden_size, intermediate_size_per_partition)
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> FusedMoEQuantConfig:
+        """As far as vLLM's dispatch is concerned nothing is quantized: the kernels take 16-bit activations."""
         return FusedMoEQuantConfig.make()
 
+    def _setup_kernel(
+        self,
+        layer: RoutedExperts,
+        w13: torch.Tensor,
+        w2: torch.Tensor,
+        w13_scale: torch.Tensor,
+        w2_scale: torch.Tensor,
+        **_: Any,
+    ) -> None:
+        """Where vLLM's online quantization delivers its result."""
+        for matrix, values, scales in (("w13", w13, w13_scale), ("w2", w2, w2_scale)):
+            replace_parameter(layer, f"{matrix}_weight", values)
+            replace_parameter(layer, f"{matrix}_{self.weights.format.scales}", scales)
+
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        if self.uses_meta_device and not self.weights.is_shuffled:
+            super().process_weights_after_loading(layer)
         self.weights.shuffle()
         if self.moe_kernel is None:
             self.moe_quant_config = self.get_fused_moe_quant_config(layer)
@@ -82,7 +114,18 @@ class CKMethod(UnquantizedFusedMoEMethod):
                 return ck_moe.fused_experts(x, experts, weights, ids, layer.expert_map, **options)
 
             self._warm_up(layer, run, (x, topk_weights, topk_ids), experts, problem, None)
-        return self.forward_native(layer, x, topk_weights, topk_ids, **shared)
+        return self.moe_kernel.apply(
+            x,
+            experts.w13,
+            experts.w2,
+            topk_weights,
+            topk_ids,
+            activation=layer.activation,
+            global_num_experts=layer.global_num_experts,
+            expert_map=layer.expert_map,
+            apply_router_weight_on_input=layer.apply_router_weight_on_input,
+            **shared,
+        )
 
     def _warm_up(
         self,
@@ -95,8 +138,15 @@ class CKMethod(UnquantizedFusedMoEMethod):
     ) -> None:
         moe = self.moe
         gathered_tokens = round_up(moe.max_num_tokens, moe.sp_size) * moe.dp_size * moe.pcp_size
-        flags = moe.has_bias, layer.apply_router_weight_on_input, layer.expert_map is None
+        biases = experts.w13_bias is None, experts.w2_bias is None
+        flags = *biases, layer.apply_router_weight_on_input, layer.expert_map is None
         warm_up(run, rows, problem, gathered_tokens, (experts.activation, routing, *flags))
+
+
+@functools.cache
+def _mixed_into(stock: type) -> type:
+    # vLLM's loaders branch on the name of the method's class.
+    return type(stock.__name__, (CKMethod, stock), {"__module__": __name__})
 
 
 def _options(layer: RoutedExperts, problem: ck_moe.Problem, tokens: int) -> dict[str, Any]:

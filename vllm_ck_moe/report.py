@@ -38,11 +38,27 @@ def describe_layer(runner: MoERunner) -> LayerReport:
     problem = method.problem()
     detail = (
         f"{problem.experts} of {problem.global_experts} experts, top-{problem.top_k}, "
-        f"{problem.hidden} x {problem.intermediate}, {str(problem.dtype).removeprefix('torch.')}; "
+        f"{problem.hidden} x {problem.intermediate}, {_number_formats(problem)}; "
         f"tiles: {ck_moe.plan_source(problem)}"
     )
     routing = type(runner) is CKRunner and routing_of(runner.router, method.moe.num_logical_experts) is not None
     return LayerReport(True, routing, routing and runner.fused_routing() is not None, detail)
+
+
+def _number_formats(problem: ck_moe.Problem) -> str:
+    dtype, scheme = str(problem.dtype).removeprefix("torch."), problem.scheme
+    if scheme is None:
+        return dtype
+    scales = " and ".join(dict.fromkeys(_scale_span(*block) for block in (scheme.w13_block, scheme.w2_block)))
+    zeros = " with zero points" if scheme.zero_points else ""
+    inputs = f"{dtype} or {scheme.format}" if scheme.quantize_inputs else dtype
+    return f"{scheme.format} weights {scales}{zeros}, {inputs} activations"
+
+
+def _scale_span(rows: int | None, depth: int | None) -> str:
+    if depth is None:
+        return "per channel" if rows == 1 else "per tensor"
+    return f"in groups of {depth}" if rows == 1 else f"in {rows} x {depth} blocks"
 
 
 def describe_model(model: torch.nn.Module) -> dict[str, LayerReport]:

@@ -5,7 +5,8 @@ ones 4-D. A w13 bias whose rows were interleaved becomes [E, 2, I]. Nothing but 
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
@@ -13,21 +14,27 @@ from vllm.model_executor.utils import is_weights_pre_processed, replace_paramete
 
 import ck_moe
 from vllm_ck_moe.activations import ActivationSpec
+from vllm_ck_moe.formats.base import MATRICES, Format
+
+Conversion = Callable[[torch.Tensor], torch.Tensor]
 
 
 class ExpertWeights:
-    def __init__(self, layer: RoutedExperts, spec: ActivationSpec) -> None:
+    def __init__(self, layer: RoutedExperts, format: Format, spec: ActivationSpec) -> None:
+        self.format = format
         self._layer = layer
         self._activation = spec.resolve()
         self._interleaved = spec.interleaved
+        self._values = [f"{matrix}_{format.values}" for matrix in MATRICES]
+        self._scales = [f"{matrix}_{format.scales}" for matrix in MATRICES if format.scales]
 
     @property
     def is_shuffled(self) -> bool:
-        return self._layer.w13_weight.ndim == 4
+        return self._layer._parameters[self._values[0]].ndim == 4
 
     def shuffle(self) -> None:
         """Does nothing the second time. After a reload, the parameters keep their addresses."""
-        layer = self._layer
+        layer, format = self._layer, self.format
         if self.is_shuffled:
             return
         if is_weights_pre_processed():
@@ -35,46 +42,76 @@ class ExpertWeights:
                 f"{layer.layer_name}: the shared weights were prepared without ck-moe; "
                 "give every process that shares them the same VLLM_CK_MOE"
             )
+        w13, w2 = (format.take(layer, matrix) for matrix in MATRICES)
+        for matrix in MATRICES:
+            format.tidy(layer, matrix)
         w13_bias, w2_bias = self._biases()
         experts = ck_moe.prepare_experts(
-            layer.w13_weight.data,
-            layer.w2_weight.data,
+            w13,
+            w2,
             self._activation,
+            scheme=format.scheme,
             w13_bias=w13_bias,
             w2_bias=w2_bias,
             interleaved=self._interleaved,
             in_place=True,
         )
-        replace_parameter(layer, "w13_weight", experts.w13)
-        replace_parameter(layer, "w2_weight", experts.w2)
+        shuffled = experts.w13, experts.w2, experts.w13_scales, experts.w2_scales
+        for name, tensor in zip(self._values + self._scales, shuffled, strict=False):
+            replace_parameter(layer, name, tensor)
         if self._interleaved and experts.w13_bias is not None:
             replace_parameter(layer, "w13_bias", experts.w13_bias.unflatten(1, (2, -1)))
 
     def experts(self) -> ck_moe.Experts:
-        layer = self._layer
+        layer, params = self._layer, self._layer._parameters
         if not self.is_shuffled:
             raise RuntimeError(f"{layer.layer_name}: the weights were loaded, but not yet processed after loading")
+        w13, w2, *scales = [params[name] for name in self._values + self._scales]
         sizes = layer.hidden_size, layer.intermediate_size_per_partition
-        return ck_moe.Experts(layer.w13_weight, layer.w2_weight, *sizes, self._activation, *self._biases())
+        return ck_moe.Experts(w13, w2, *sizes, self._activation, *self._biases(), self.format.scheme, *scales)
 
     @contextlib.contextmanager
     def as_plain(self, param: torch.Tensor, expert: int | None) -> Iterator[torch.Tensor]:
         """Lend a loader `param` in its checkpoint layout, for writing one local expert or (with None) all of them."""
-        layer, experts = self._layer, self.experts()
-        if param is layer.w13_weight or param is layer.w2_weight:
-            is_up = param is layer.w13_weight
-            layout, interleaved = (experts.up_layout, self._interleaved) if is_up else (experts.down_layout, False)
-            stored = param.data if expert is None else param.data[expert : expert + 1]
-            plain = layout.unshuffle(stored, interleaved)
-            yield plain.expand(len(param), -1, -1)
-            stored.copy_(layout.shuffle(plain, interleaved))
-        elif self._interleaved and param is getattr(layer, "w13_bias", None):
-            plain = param.data.transpose(1, 2).flatten(1)
-            yield plain
-            param.data.copy_(plain.unflatten(1, (-1, 2)).transpose(1, 2))
-        else:
+        name = next((name for name, held in self._layer._parameters.items() if held is param), "")
+        if not (conversions := self._conversions(name)):
             yield param
+            return
+        to_plain, to_stored = conversions
+        stored = param.data if expert is None else param.data[expert : expert + 1]
+        plain = to_plain(stored).contiguous()
+        lent = plain.expand(len(param), *plain.shape[1:])
+        vars(lent).update(vars(param))  # they tell the loader how to shard it
+        yield lent
+        stored.copy_(to_stored(plain))
+
+    def _conversions(self, name: str) -> tuple[Conversion, Conversion] | None:
+        """From the stored layout to the checkpoint's, and back. None where they are the same."""
+        format, (matrix, _, suffix) = self.format, name.partition("_")
+        interleaved = self._interleaved and matrix == "w13"
+        if suffix == "bias" and interleaved:
+            return lambda stored: stored.mT.flatten(1), lambda plain: plain.unflatten(1, (-1, 2)).mT
+        if suffix == "input_scale":  # never read, and left as `Format.tidy` wants it
+            return torch.ones_like, torch.ones_like
+        if suffix not in (format.values, format.scales, format.zeros):
+            return None
+        if not format.takes_pushes:
+            raise RuntimeError(
+                f"{self._layer.layer_name}: ck-moe cannot write {name} into a running layer of this format; "
+                "update it with reload_weights"
+            )
+        experts = self.experts()
+        layout: Any = experts.up_layout if matrix == "w13" else experts.down_layout
+        if suffix == format.values:
+            return lambda stored: layout.unshuffle(stored, interleaved), lambda plain: layout.shuffle(
+                plain, interleaved
+            )
+        return (
+            lambda stored: format.loaded_scales(matrix, layout.unshuffle_scales(stored, interleaved)[0]),
+            lambda plain: layout.shuffle_scales(format.kernel_scales(matrix, plain), None, interleaved),
+        )
 
     def _biases(self) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-        layer = self._layer
-        return (layer.w13_bias.flatten(1), layer.w2_bias) if layer.moe_config.has_bias else (None, None)
+        params = self._layer._parameters
+        w13_bias = params.get("w13_bias")
+        return None if w13_bias is None else w13_bias.flatten(1), params.get("w2_bias")
