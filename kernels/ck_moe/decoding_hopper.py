@@ -25,7 +25,7 @@ def _sync_layout(rows: int, warps: int) -> Any:
 def sync_product(
     ROWS: gl.constexpr, DEPTH: gl.constexpr, TOKENS: gl.constexpr, WARPS: gl.constexpr, W: gl.constexpr
 ) -> gl.tensor:
-    """Zeros. A chunk lies under one 8-bit scale; 4-bit chunks are short so that their MMAs can overlap."""
+    """Zeros. With 8-bit weights a chunk must lie under one scale."""
     CHUNK: gl.constexpr = 128 if W.bits == 4 else min(128, W.group)
     CHUNKS: gl.constexpr = max(1, DEPTH // CHUNK, 16 * WARPS // ROWS)
     return gl.zeros((CHUNKS, ROWS, TOKENS), gl.float32, _sync_layout(ROWS, WARPS))

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ck_moe.activation import Activation, activate
 from ck_moe.constants import CompileTime
-from ck_moe.primitives import prefetch, widen
+from ck_moe.primitives import narrow, prefetch, widen
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class LayerRule(CompileTime):
 
 @triton.jit
 def load_routing_weights(weights: tl.tensor, place: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """There are none when `combine` applies them."""
-    return 1.0 if weights is None else tl.load(weights + place, live, 0.0)
+    """Only one kernel of a call is given them."""
+    return 1.0 if weights is None else widen(tl.load(weights + place, live, 0.0))
 
 
 @triton.jit
@@ -52,6 +52,7 @@ def finish_up(
     W: tl.constexpr,
     LAYER: tl.constexpr,
 ) -> tl.tensor:
+    gate, up = gate * W.gain, up * W.gain
     if LAYER.weight_on_input:
         gate *= routing_weight
         up *= routing_weight
@@ -73,6 +74,15 @@ def finish_down(
     W: tl.constexpr,
     LAYER: tl.constexpr,
 ) -> tl.tensor:
+    product *= W.gain
     if bias is not None:
         product += _bias(bias, expert, outputs, adds_bias, W, 0)
     return product if LAYER.weight_on_input else product * routing_weight
+
+
+@triton.jit
+def store_results(targets: tl.tensor, values: tl.tensor, inside: tl.tensor, KEEP: tl.constexpr) -> None:
+    """With KEEP, the weights that stream through L2 do not push them out before `combine` reads them."""
+    if values.dtype == tl.float32:
+        values = narrow(values, targets.dtype.element_ty)
+    tl.store(targets, values, inside, eviction_policy="evict_last" if KEEP else "")

@@ -13,7 +13,8 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from ck_moe.fragments import rows_layout
 from ck_moe.hopper import block_at, block_bytes, load_scales, load_weights, sync_warps
-from ck_moe.primitives import below
+from ck_moe.layout import expert_matrix, prefetch_rows
+from ck_moe.primitives import below, wait_for_inputs
 from ck_moe.tile_walk import load_work
 
 _SCALAR = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
@@ -102,6 +103,11 @@ def feed(
     stage, phase = 0, 1
     tile_count = gl.load(live_tiles)
     work = load_work(tiles, tile_count, gl.program_id(0), W, PLAN)
+    if not GEMM.is_up:  # up lets it start only once the sort is done, so nothing but its input needs the wait
+        prefetch_rows(
+            expert_matrix(sources[4], work[0], W), work[3] * PLAN.rows, work[2] > 0, W, PLAN.rows, PLAN.prefetch
+        )
+        wait_for_inputs()
     while work[2] > 0:
         expert, start, count, block = work
         both = count > TOKENS
@@ -130,7 +136,7 @@ def feed(
             if GATHERS:
                 inside = below(k + across, GEMM.input_width, PLAN.depth)
                 async_copy.async_copy_global_to_shared(tokens, first + k, inside & (line < count))
-                if TOKEN_PIECES == 2:  # noqa: SIM102, as only the outer test is known at compile time
+                if TOKEN_PIECES == 2:
                     if both:
                         rest = token_stages.index(2 * stage + 1)
                         async_copy.async_copy_global_to_shared(rest, second + k, inside & (line + TOKENS < count))

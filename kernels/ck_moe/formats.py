@@ -12,6 +12,9 @@ import triton.language as tl
 
 from ck_moe.pairs import extend_bytes, minus, offset_integers, power_of_two, times, twice
 
+# mxfp4 decodes to weights this many powers of two too small, so that one bf16 can hold a scale and the change of bias.
+_MX_HEADROOM = tl.constexpr(32)
+
 
 @triton.jit
 def _decode_fp8(word: tl.tensor, scale: tl.tensor, PAIR: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
@@ -39,10 +42,10 @@ def _decode_int4(word: tl.tensor, scale: tl.tensor, PAIR: tl.constexpr, DTYPE: t
 
 @triton.jit
 def _decode_mxfp4(word: tl.tensor, scale: tl.tensor, PAIR: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """One multiplication copies a code twice: for its sign, and for the rest."""
+    """One multiplication copies a code twice: for its sign, and for the rest. Those fields read as code / 2**126."""
     LOW: tl.constexpr = PAIR % 2 * 4
     fields = (word >> PAIR // 2 * 8 & twice(15 << LOW)) * (0x1040 >> LOW) & twice(0x81C0)
-    return times(times(fields, twice(power_of_two(126, DTYPE)), DTYPE), scale.to(tl.int32) * twice(1 << 7), DTYPE)
+    return times(fields, (scale.to(tl.int32) + 126 - _MX_HEADROOM) * twice(1 << 7), DTYPE)
 
 
 class Format:
@@ -55,6 +58,8 @@ class Format:
     dtypes: ClassVar[tuple[torch.dtype, ...]] = (torch.bfloat16, torch.float16)  # of the activations
     takes_zero_points: ClassVar[bool] = False
     takes_smoothing: ClassVar[bool] = False
+    gain: ClassVar[float] = 1.0  # what the finished products are still to be multiplied by
+    largest_scale: ClassVar[int | None] = None
 
     def given_scales(self, dtype: torch.dtype) -> tuple[torch.dtype, ...]:
         return torch.float32, torch.bfloat16, torch.float16
@@ -98,6 +103,7 @@ class Int4(Format):
 
 class Mxfp4(Format):
     bits, values_dtype, decode, groups, dtypes = 4, torch.uint8, _decode_mxfp4, (32,), (torch.bfloat16,)
+    gain, largest_scale = 2.0**_MX_HEADROOM.value, 128 + _MX_HEADROOM.value
 
     def given_scales(self, dtype: torch.dtype) -> tuple[torch.dtype, ...]:
         return (torch.uint8,)

@@ -1,6 +1,5 @@
 """Persistent grouped GEMMs over sorted slots. Up gathers token rows and activates; down scatters to slots."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -8,12 +7,12 @@ import triton
 import triton.language as tl
 
 from ck_moe import grouped_hopper
-from ck_moe.constants import CompileTime
-from ck_moe.epilogues import LayerRule, finish_down, finish_up, load_routing_weights
+from ck_moe.epilogues import LayerRule, finish_down, finish_up, load_routing_weights, store_results
+from ck_moe.gemm_rule import GemmRule
 from ck_moe.launch import describe, launch
 from ck_moe.layout import swap_digits
 from ck_moe.plans import GroupedPlan
-from ck_moe.primitives import below, narrow, start_next_kernel, wait_for_inputs
+from ck_moe.primitives import below, start_next_kernel, wait_for_inputs
 from ck_moe.quantize import quantize, smooth, store_scales
 from ck_moe.sort import SortedSlots
 from ck_moe.streaming import accumulate, gate_and_up, weight_rows
@@ -26,18 +25,6 @@ class Rows(NamedTuple):
 
     values: torch.Tensor
     scales: torch.Tensor | None = None
-
-
-@dataclass(frozen=True)
-class GemmRule(CompileTime):
-    is_up: bool
-    tile: int
-    input_width: int
-    slots_per_input: int  # for up: how many slots share a row of the input
-    output_width: int
-    output_panel: int  # 0 unless the output is quantized
-    quantized: bool  # the input
-    decodes: bool  # the weights, to 16 bits
 
 
 def run_grouped(
@@ -55,15 +42,18 @@ def run_grouped(
         output_panel=0 if out.scales is None else experts.down_layout.panel,
         quantized=plans.quantize,
         decodes=layout.packed and not plans.quantize,
+        keep=plans.keep and not is_up,
     )
     work = len(order.tiles) * triton.cdiv(layout.stored_rows, plan.rows)
     grid = (min(work, describe(device).processors * plan.blocks or work),)
     sources: tuple[Any, ...] = inputs.values, matrices.scales, matrices.smoothing if is_up else None
-    kernel, registers, options = _grouped_kernel, (), {}
+    registers: tuple[int, ...] = ()
+    kernel, options = _grouped_kernel, {}
     if plan.pipeline == "hopper":
         kernel = grouped_hopper.grouped_kernel
         sources = grouped_hopper.describe_operands(inputs.values, matrices, layout, plan, gemm)
-        registers, options = grouped_hopper.options(plan, gemm)
+        registers = grouped_hopper.registers(plan, gemm)
+        options = {"maxnreg": (2 * registers[0] + registers[1]) // 3}
     epilogue = matrices.bias, experts.w2_smoothing if is_up else None, *out
     arguments = *sources, inputs.scales, matrices.values, *epilogue, *order, layout, layer, plan, gemm
     launch(kernel, grid, device, *arguments, *registers, num_warps=plan.warps, **options)
@@ -119,11 +109,9 @@ def _grouped_kernel(
             result = smooth(result, out_smoothing, expert, outputs, W.rows)
         else:
             result = finish_down(product, routing_weight, bias, True, expert, outputs, W, LAYER)
-        if out_scales is None:
-            result = narrow(result, out.dtype.element_ty)
-        else:
+        if out_scales is not None:
             codes, scale = quantize(result.T, out.dtype.element_ty, GEMM.output_panel)
             store_scales(out_scales, scale, target[:, None], live[:, None], block, tl.arange(0, scale.shape[1]), GEMM)
             result, outputs = codes.T, swap_digits(outputs)
         inside = live[None, :] & below(outputs, GEMM.output_width, OUTPUTS)
-        tl.store(out + target[None, :] * GEMM.output_width + outputs, result, inside)
+        store_results(out + target[None, :] * GEMM.output_width + outputs, result, inside, GEMM.keep)

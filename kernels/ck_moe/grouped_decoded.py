@@ -16,6 +16,8 @@ from ck_moe.grouped_direct import output_rows, store_rows
 from ck_moe.hopper import block_at
 from ck_moe.streaming import gate_and_up
 
+_SYNC_TOKENS = gl.constexpr(16)  # up to this many take mma.sync
+
 
 @gluon.jit
 def _multiply_tile(
@@ -34,7 +36,7 @@ def _multiply_tile(
     stage, phase = position
     ROWS: gl.constexpr = PLAN.rows // 2
     OUTPUTS: gl.constexpr = ROWS // W.halves
-    SYNC: gl.constexpr = TOKENS <= PLAN.sync_tokens
+    SYNC: gl.constexpr = TOKENS <= _SYNC_TOKENS
     LAYOUT: gl.constexpr = rows_layout(OUTPUTS, 16)
     row = output_rows(targets, work, gl.arange(0, TOKENS, gl.SliceLayout(1, LAYOUT))[:, None], GEMM)
     if SYNC:

@@ -1,4 +1,4 @@
-"""The Hopper grouped GEMM's multiplying warpgroups, when tokens and weights have one type and wgmma reads both directly.
+"""The Hopper grouped GEMM's multiplying warpgroups, when tokens and weights have one type that wgmma reads.
 
 Tokens are the MMA's rows, half a tile for each warpgroup, so a short tile leaves one idle and costs about half.
 `targets` holds the bias, the next GEMM's smoothing, the output and its scales, the sorted slots and routing weights.
@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from ck_moe.epilogues import finish_down, finish_up, load_routing_weights
+from ck_moe.epilogues import finish_down, finish_up, load_routing_weights, store_results
 from ck_moe.feeder import advance, await_stage, await_work, release_previous, skip_work
 from ck_moe.fragments import outputs_layout
 from ck_moe.hopper import block_at
@@ -36,7 +36,7 @@ def store_rows(
 ) -> None:
     BLOCK: gl.constexpr = values.shape[1] * (2 if GEMM.decodes else 1)  # both warpgroups' columns
     inside = (row >= 0) & below(first + column, GEMM.output_width, BLOCK) & wanted
-    gl.store(out + (row.to(gl.int64) * GEMM.output_width + first) + column, values, inside)
+    store_results(out + (row.to(gl.int64) * GEMM.output_width + first) + column, values, inside, GEMM.keep)
 
 
 @gluon.jit
@@ -153,7 +153,7 @@ def _add_step(
     running = hopper.warpgroup_mma(tokens, weights.permute((1, 0)), partial, use_acc=False, is_async=True)
     factor = gl.broadcast(token_scale, total)[0]
     if W.block_rows > 1:
-        factor = _scale_columns(factor, ring, stage, PIECE, W.halves, W)
+        factor = _scale_columns(factor, ring, stage, PIECE, 16 if W.block_rows % (128 // W.halves) else W.halves, W)
     partial = hopper.warpgroup_mma_wait(0, (running,))
     # Impure, or LLVM moves it below the next MMA, and the registers run out.
     operands = partial.to(gl.float32), factor, total
@@ -218,7 +218,7 @@ def multiply_8_bits(
                 across = gl.arange(0, scales.shape[1], gl.SliceLayout(0, SCALES))
                 store_scales(targets[3], scales, scale_row, scale_row >= 0, block, across, GEMM)
                 result = gl.convert_layout(codes, LAYOUT, assert_trivial=True)
-            store_rows(out, result.to(out.dtype.element_ty), row, block * OUTPUTS, column, True, GEMM)
+            store_rows(out, result, row, block * OUTPUTS, column, True, GEMM)
         else:
             stage, phase = skip_work(ring, stage, phase, W, PLAN)
         work = await_work(ring, stage, phase)

@@ -3,7 +3,7 @@
 One warpgroup feeds a ring of shared-memory stages, and two multiply, in the way that suits the weights and the plan.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from triton.experimental import gluon
@@ -12,9 +12,10 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ck_moe.feeder import feed, fill_arrivals
+from ck_moe.gemm_rule import GemmRule
 from ck_moe.grouped_decoded import decode_and_multiply
 from ck_moe.grouped_direct import multiply_8_bits, multiply_16_bits
-from ck_moe.hopper import allocate_barriers, allocate_blocks, describe_rows, describe_scales, describe_words
+from ck_moe.hopper import allocate_barriers, allocate_blocks, describe_packed, describe_rows, describe_scales
 from ck_moe.layout import expert_matrix, prefetch_rows
 from ck_moe.packed import PackedLayout
 from ck_moe.plans import GemmPlan
@@ -22,31 +23,26 @@ from ck_moe.primitives import start_next_kernel, wait_for_inputs
 from ck_moe.tile_walk import weight_blocks
 from ck_moe.weights import Layout, Matrices
 
-if TYPE_CHECKING:
-    from ck_moe.grouped import GemmRule
-
-# Blocks on a multiprocessor -> the registers of a thread that multiplies, and of one that feeds.
+# The registers of a thread that multiplies and of one that feeds, by the blocks on a multiprocessor.
 _REGISTERS = {1: (224, 56), 2: (96, 48), 3: (64, 40)}
+_8_BIT_REGISTERS = (232, 40)
 
 
 def describe_operands(
-    inputs: torch.Tensor, matrices: Matrices, layout: Layout, plan: GemmPlan, gemm: "GemmRule"
+    inputs: torch.Tensor, matrices: Matrices, layout: Layout, plan: GemmPlan, gemm: GemmRule
 ) -> tuple[Any, ...]:
     """The inputs, weights and weight scales."""
     rows = inputs if gemm.is_up or gemm.decodes else describe_rows(inputs, gemm.tile // 2, plan.depth)
     if not isinstance(layout, PackedLayout):
         return rows, describe_rows(matrices.values, plan.rows, plan.depth), None
-    assert matrices.scales is not None
     if gemm.decodes:
-        block = layout, plan.rows // 2, plan.depth
-        return rows, describe_words(matrices.values, *block), describe_scales(matrices.scales, *block)
+        return rows, *describe_packed(matrices, layout, plan.rows // 2, plan.depth)
     weights = describe_rows(matrices.values.view(inputs.dtype), plan.rows, plan.depth)
-    return rows, weights, describe_scales(matrices.scales, layout, plan.rows, plan.depth)
+    return rows, weights, describe_scales(matrices, layout, plan.rows, plan.depth)
 
 
-def options(plan: GemmPlan, gemm: "GemmRule") -> tuple[tuple[int, int], dict[str, int]]:
-    multiplying, feeding = (232, 40) if gemm.quantized else _REGISTERS[plan.blocks if gemm.decodes else 1]
-    return (multiplying, feeding), {"maxnreg": (2 * multiplying + feeding) // 3}
+def registers(plan: GemmPlan, gemm: GemmRule) -> tuple[int, int]:
+    return _8_BIT_REGISTERS if gemm.quantized else _REGISTERS[plan.blocks if gemm.decodes else 1]
 
 
 @gluon.jit
@@ -105,13 +101,17 @@ def grouped_kernel(
         gl.allocate_shared_memory(gl.int32, [4 * PLAN.stages, 1], FLAT),
     )
     hopper.fence_async_shared()
-    # While the kernel before this one finishes, guess that each expert has one tile and start on its weights.
-    BLOCKS: gl.constexpr = weight_blocks(W.stored_rows, PLAN.rows)
-    guess, row = gl.program_id(0) // BLOCKS, gl.program_id(0) % BLOCKS * PLAN.rows
-    prefetch_rows(expert_matrix(weights, guess, W), row, guess < LAYER.experts, W, PLAN.rows, PLAN.prefetch)
-    wait_for_inputs()
+    if GEMM.is_up:
+        # While the sort finishes, guess that each expert has one tile and start on its weights.
+        BLOCKS: gl.constexpr = weight_blocks(W.stored_rows, PLAN.rows)
+        guess, row = gl.program_id(0) // BLOCKS, gl.program_id(0) % BLOCKS * PLAN.rows
+        prefetch_rows(expert_matrix(weights, guess, W), row, guess < LAYER.experts, W, PLAN.rows, PLAN.prefetch)
+        wait_for_inputs()
     start_next_kernel()
-    sources, order = (inputs, weight_tiles, input_scales, scale_tiles), (slots, tiles, live_tiles, claimed + GEMM.is_up)
+    sources, order = (
+        (inputs, weight_tiles, input_scales, scale_tiles, weights),
+        (slots, tiles, live_tiles, claimed + GEMM.is_up),
+    )
     targets = bias, out_smoothing, out, out_scales, slots, routing_weights
     gl.warp_specialize(
         [

@@ -10,6 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ck_moe.packed import PackedLayout
+from ck_moe.weights import Matrices
 
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in Triton 3.7
 _shared_layout = functools.cache(gl.NVMMASharedLayout)
@@ -26,15 +27,17 @@ def describe_rows(tensor: torch.Tensor, rows: int, depth: int) -> TensorDescript
     return _describe(tensor.flatten(0, -2), (rows, depth))
 
 
-def describe_words(words: torch.Tensor, layout: PackedLayout, rows: int, depth: int) -> TensorDescriptor:
-    """Blocks [1, panels, lines, words]. A 4-bit row is too short to move well, so eight make a line."""
+def describe_packed(matrices: Matrices, layout: PackedLayout, rows: int, depth: int) -> tuple[TensorDescriptor, ...]:
+    """Words in blocks [1, panels, lines, words], and scales. A 4-bit row is too short to move well: 8 make a line."""
     fold, panel = 8 if layout.bits == 4 else 1, min(depth, layout.panel)
-    lines = words.view(len(words), layout.panels, layout.stored_rows // fold, -1)
-    return _describe(lines, (1, depth // panel, rows // fold, fold * panel * layout.bits // 32))
+    lines = matrices.values.view(len(matrices.values), layout.panels, layout.stored_rows // fold, -1)
+    words = _describe(lines, (1, depth // panel, rows // fold, fold * panel * layout.bits // 32))
+    return words, describe_scales(matrices, layout, rows, depth)
 
 
-def describe_scales(scales: torch.Tensor, layout: PackedLayout, rows: int, depth: int) -> TensorDescriptor:
-    return _describe(scales, (1, max(1, depth // layout.group), rows // layout.scale_rows), swizzled=False)
+def describe_scales(matrices: Matrices, layout: PackedLayout, rows: int, depth: int) -> TensorDescriptor:
+    assert matrices.scales is not None
+    return _describe(matrices.scales, (1, max(1, depth // layout.group), rows // layout.scale_rows), swizzled=False)
 
 
 @gluon.constexpr_function

@@ -77,6 +77,8 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
     """On Hopper a kernel may start while the one before it runs, so each must call `wait_for_inputs`."""
     if describe(device).is_hopper:
         options["launch_pdl"] = True
+    else:
+        options.pop("maxnreg", None)
     if not INTERPRETED:
         args = tuple(as_constants(arg) if isinstance(arg, CompileTime) else arg for arg in args)
     if record := _recording.get():

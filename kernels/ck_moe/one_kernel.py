@@ -12,12 +12,13 @@ import triton.language as tl
 
 from ck_moe import one_kernel_hopper
 from ck_moe.assignment import block_position, find_expert, read_routes, read_weights, slice_count, take_slots
-from ck_moe.epilogues import LayerRule, finish_down, finish_up
+from ck_moe.epilogues import LayerRule, finish_down, finish_up, store_results
 from ck_moe.launch import launch
 from ck_moe.plans import OneKernelPlan
 from ck_moe.primitives import below, narrow, start_next_kernel, wait_for_inputs
 from ck_moe.quantize import smooth
 from ck_moe.routing import RoutingCall
+from ck_moe.slice_rings import describe_operands
 from ck_moe.streaming import accumulate, gate_and_up, multiply, weight_rows
 from ck_moe.weights import Experts
 
@@ -39,9 +40,11 @@ def run_one_kernel(
     sources: tuple[Any, ...]
     kernel, sources = _one_kernel, (x, experts.w13, experts.w13_scales, experts.w13_smoothing)
     sources += experts.w2, experts.w2_scales, experts.w2_smoothing
+    options = {}
     if plan.pipeline == "hopper":
+        options = one_kernel_hopper.options(plan, experts.problem(layer.top_k))
         kernel = one_kernel_hopper.one_kernel
-        sources = *one_kernel_hopper.describe_operands(x, experts, plan), experts.w13
+        sources = *describe_operands(x, experts, plan), experts.w13
     launch(
         kernel,
         (min(ids.numel(), layer.experts) * parts.shape[2],),
@@ -51,6 +54,7 @@ def run_one_kernel(
         *router,
         *(experts.up_layout, experts.down_layout, layer, plan, *blocks),
         num_warps=plan.warps,
+        **options,
     )
 
 
@@ -92,7 +96,7 @@ def _expert_slice(
             partial, routing_weight[None, :], down_bias, part == 0, expert, outputs[:, None], DOWN, LAYER
         )
         inside = live[None, :] & below(outputs, DOWN.rows, PLAN.down_rows)[:, None]
-        tl.store(targets[None, :] + outputs[:, None], narrow(partial, targets.dtype.element_ty), inside)
+        store_results(targets[None, :] + outputs[:, None], partial, inside, PLAN.keep)
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -106,12 +106,16 @@ class PackedLayout(CompileTime):
         return FORMATS[self.encoding].decode
 
     @property
+    def gain(self) -> float:
+        return FORMATS[self.encoding].gain
+
+    @property
     def operand(self) -> tl.dtype:
         return _OPERANDS[self.dtype]
 
     @property
     def cache_key(self) -> str:
-        return f"{self!r}{self.decode.cache_key}"
+        return f"{self!r}{self.gain}{self.decode.cache_key}"
 
     @property
     def values_dtype(self) -> torch.dtype:

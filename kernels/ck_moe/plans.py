@@ -12,7 +12,6 @@ from ck_moe.layout import PANEL, ROW_GROUP, round_up
 from ck_moe.packed import WHOLE, PackedLayout
 from ck_moe.quantized import Scheme
 
-
 _BOOKKEEPING = 2048  # bytes of shared memory for barriers and alignment
 _TRANSPOSING = 8192  # and at most this many to turn results from weight rows to token rows
 
@@ -58,6 +57,8 @@ class OneKernelPlan(CompileTime):
     routed_tokens: int = 0  # up to this many tokens, every block does the routing itself
     prefetch: int = 0  # weights that a block requests into L2 before the routing is known; "hopper" only
     pipeline: str = "portable"  # plain Triton, or "hopper": Gluon with TMA
+    feeders: bool = False  # whether warps of their own request the weights; "hopper" only
+    keep: bool = False  # whether to ask L2 to keep the partial outputs
 
     def shared_memory(self, problem: Problem) -> int:
         if problem.scheme is not None and self.pipeline == "hopper":
@@ -81,8 +82,8 @@ class OneKernelPlan(CompileTime):
         rows = self.slice * (1 + problem.gated)
         if decodes:
             yield from _decoding_faults(problem)
-            if self.slice < 32 or rows > 256 or not 16 * self.warps <= self.down_rows <= 256 or self.warps < 4:
-                yield "the hopper pipeline needs a slice of 32, 4 warps, 16 down_rows a warp, and at most 256 rows"
+            if self.slice < 32 or rows > 256 or self.down_rows < 16 * self.warps or self.warps < 4:
+                yield "the hopper pipeline needs a slice of 32 to 256 stored rows, 4 warps, and 16 down_rows a warp"
             if self.up_depth < max(64, 32 * 16 * self.warps // rows):
                 yield "the hopper pipeline needs an up_depth of 64, and 16 x 32 weights of it for each warp"
         elif problem.scheme is not None:
@@ -110,7 +111,6 @@ class GemmPlan(CompileTime):
     prefetch: int = 0  # weights that a block requests into L2 before its inputs are ready; "hopper" only
     pipeline: str = "portable"  # plain Triton, or "hopper": warp-specialised Gluon with TMA
     widths: int = 1  # token widths, halving from the tile's, where "hopper" decodes weights; short tiles take less
-    sync_tokens: int = 16
 
     def faults(self, problem: Problem, tile: int) -> Iterator[str]:
         yield from _odd_sizes(self, rows=(32, 256), depth=(16, 256), band=(1, 64))
@@ -140,8 +140,8 @@ class GemmPlan(CompileTime):
                 yield f"the hopper pipeline needs depth {layout.panel}, 4 warps, a tile of 128, 128 rows and 2 stages"
             if problem.hidden % ROW_GROUP:
                 yield f"the hopper pipeline needs a hidden size divisible by {ROW_GROUP}"
-            if layout.group != WHOLE if layout.block_rows == 1 else layout.block_rows % (128 // layout.halves):
-                yield "the hopper pipeline needs one scale for each row, or blocks of 128 rows (64 with a gate)"
+            if layout.block_rows == 1 and layout.group != WHOLE:
+                yield "the hopper pipeline needs scales that cover whole rows or blocks of rows"
 
 
 @dataclass(frozen=True)
@@ -150,6 +150,7 @@ class GroupedPlan:
     up: GemmPlan = GemmPlan()
     down: GemmPlan = GemmPlan()
     quantize: bool = False  # the activations, to the weights' 8-bit format
+    keep: bool = False  # whether to ask L2 to keep the experts' outputs
 
     def shared_memory(self, problem: Problem) -> int:
         gemms = self.up, self.down

@@ -9,7 +9,7 @@ from ck_moe.activation import Activation
 from ck_moe.launch import FLOATS, dense_or_none
 from ck_moe.layout import ROW_GROUP, round_up
 from ck_moe.packed import PackedLayout
-from ck_moe.quantized import Expected, Quantized, Scheme, expected_parts
+from ck_moe.quantized import Expected, Quantized, Scheme, check_ranges, expected_parts
 from ck_moe.routing import MAX_EXPERTS
 from ck_moe.weights import Experts, Layout, Matrices, layouts
 
@@ -97,9 +97,9 @@ def _check(
     if isinstance(w13, Quantized) and isinstance(w2, Quantized):
         if (w13.smoothing is None) != (w2.smoothing is None):
             raise ValueError("smoothing must be given for both matrices or for neither")
-        for name, zeros in (("w13", w13.zeros), ("w2", w2.zeros)):
-            if zeros is not None and not zeros.is_meta and zeros.max() > 16:
-                raise ValueError(f"{name}.zeros must be from 0 to 16, not {zeros.max()}")
+        assert isinstance(up, PackedLayout)
+        check_ranges("w13", w13, up.encoding)
+        check_ranges("w2", w2, up.encoding)
 
 
 def _shuffle(plain: Plain, bias: torch.Tensor | None, layout: Layout, interleaved: bool, in_place: bool) -> Matrices:

@@ -25,11 +25,14 @@ def start_next_kernel() -> None:
 
 @triton.jit
 def prefetch(pointer: tl.tensor, size: tl.tensor) -> None:
-    """Ask for `size` bytes, a multiple of 16, to be brought into L2. Zero or less asks for nothing."""
+    """Ask for `size` bytes, a multiple of 16, to be brought into L2. Zero or less asks for nothing.
+
+    One thread of each warpgroup asks.
+    """
     if not INTERPRETED and cuda_capability_geq(9):
         tl.inline_asm_elementwise(
-            """{.reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; setp.gt.and.s32 p, $2, 0, p;
-            @p cp.async.bulk.prefetch.L2.global [$1], $2;} // $0""",
+            """{.reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; and.b32 t, t, 127; setp.eq.u32 p, t, 0;
+            setp.gt.and.s32 p, $2, 0, p; @p cp.async.bulk.prefetch.L2.global [$1], $2;} // $0""",
             "=r,l,r",
             [pointer.to(tl.int64), size],
             tl.int32,

@@ -82,6 +82,8 @@ Expected = tuple[str, torch.Tensor | None, tuple[int, ...], tuple[torch.dtype, .
 def expected_parts(name: str, given: Quantized, layout: PackedLayout, count: int) -> list[Expected]:
     """Each part of `given` with its name, and the shape and dtypes that it must have."""
     known = FORMATS[layout.encoding]
+    if given.scales is None:
+        raise ValueError(f"{name}.scales must be given")
     if (given.zeros is not None) != layout.zero_points:
         raise ValueError(f"{name}.zeros must be given exactly when the scheme has zero_points")
     if given.smoothing is not None and not known.takes_smoothing:
@@ -94,3 +96,10 @@ def expected_parts(name: str, given: Quantized, layout: PackedLayout, count: int
         (f"{name}.zeros", given.zeros, scales, (torch.uint8,)),
         (f"{name}.smoothing", given.smoothing, (count, layout.depth), known.given_scales(layout.dtype)),
     ]
+
+
+def check_ranges(name: str, given: Quantized, encoding: str) -> None:
+    """GPTQ's zero points reach 16."""
+    for part, tensor, most in (("zeros", given.zeros, 16), ("scales", given.scales, FORMATS[encoding].largest_scale)):
+        if tensor is not None and most is not None and not tensor.is_meta and (largest := int(tensor.max())) > most:
+            raise ValueError(f"{name}.{part} of {encoding} must be from 0 to {most}, not {largest}")

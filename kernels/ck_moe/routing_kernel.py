@@ -43,19 +43,21 @@ def _take_best(keys: tl.tensor, index: tl.tensor, AXIS: tl.constexpr) -> tuple[t
 
 
 @triton.jit
-def _keep_best_groups(
-    keys: tl.tensor, values: tl.tensor, column: tl.tensor, RULE: tl.constexpr, TOP_TWO: tl.constexpr
-) -> tl.tensor:
+def _value(key: tl.tensor) -> tl.tensor:
+    return tl.where(key < 0, -key | TAKEN, key).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _keep_best_groups(keys: tl.tensor, column: tl.tensor, RULE: tl.constexpr, TOP_TWO: tl.constexpr) -> tl.tensor:
     ROWS: tl.constexpr = keys.shape[0]
     grouped = keys.reshape(ROWS, RULE.groups_block, RULE.group_size_block)
-    values = values.reshape(grouped.shape)
     column = tl.broadcast(column, keys)[0].reshape(grouped.shape)
     best, rest = _take_best(grouped, column, 2)
-    worth = tl.sum(tl.where(column == best, values, 0.0), 2, keep_dims=True)
+    worth = tl.max(grouped, 2, keep_dims=True)
     if TOP_TWO and RULE.experts > RULE.groups:
-        worth += tl.sum(tl.where(column == _take_best(rest, column, 2)[0], values, 0.0), 2, keep_dims=True)
+        worth = _key(_value(worth) + _value(tl.max(rest, 2, keep_dims=True)))
     group = best // RULE.group_size_block
-    left = tl.where(group < RULE.groups, _key(worth), TAKEN)
+    left = tl.where(group < RULE.groups, worth, TAKEN)
     for _ in tl.static_range(RULE.top_groups):
         left = _take_best(left, group, 1)[1]
     return laid_out_like(tl.where(left == TAKEN, grouped, TAKEN).reshape(keys.shape), keys)
@@ -98,7 +100,7 @@ def choose_experts(
         keys |= 1023 - expert
     keys = tl.where(real, keys, TAKEN)
     if RULE.groups > 1:
-        keys = _keep_best_groups(keys, value, column, RULE, bias is not None)
+        keys = _keep_best_groups(keys, column, RULE, bias is not None)
 
     ids = row * 0 + place * 0 - 1
     for rank in tl.static_range(RULE.top_k):

@@ -1,10 +1,12 @@
 """A plan for any problem that has no tuned table. The thresholds come from timings on an H100."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import triton
 
+from ck_moe import rule_quantized
+from ck_moe.expected_load import Load
 from ck_moe.plans import GemmPlan, GroupedPlan, OneKernelPlan, Plan, Problem, find_fault
 
 # Past this, the uneven finish of the one-kernel form's large blocks costs more than the launches that it saves.
@@ -13,31 +15,19 @@ _SHORT_GROUP = 10  # tokens for each expert; below this the portable GEMM is the
 _MEMORY_BOUND_GROUP = 96
 
 
-@dataclass(frozen=True)
-class _Load:
-    """What uniform routing puts on this rank."""
-
-    tokens: int
-    active_experts: float
-    group: float  # tokens for each active expert
-
-    @classmethod
-    def expected(cls, problem: Problem, tokens: int) -> "_Load":
-        chance = min(1.0, problem.top_k / problem.global_experts)
-        active = 1 - (1 - chance) ** tokens
-        return cls(tokens, max(1.0, problem.experts * active), tokens * chance / active)
-
-
 def guess_plan(problem: Problem, tokens: int) -> Plan:
     """The first candidate that can run; the last ones fit any GPU."""
-    return next(plan for plan in _candidates(problem, _Load.expected(problem, tokens)) if not find_fault(plan, problem))
+    return next(plan for plan in _candidates(problem, Load.expected(problem, tokens)) if not find_fault(plan, problem))
 
 
-def _candidates(problem: Problem, load: _Load) -> Iterator[Plan]:
+def _candidates(problem: Problem, load: Load) -> Iterator[Plan]:
     if problem.device.arch == "interpreter":
         yield _interpreted(problem, load)
-    expert_bytes = (2 + problem.gated) * problem.hidden * problem.intermediate * problem.weight_bits / 8
-    if load.tokens == 1 or (load.tokens <= 16 and load.active_experts * expert_bytes <= _ONE_KERNEL_BYTES):
+    yield from (_unquantized if problem.scheme is None else rule_quantized.candidates)(problem, load)
+
+
+def _unquantized(problem: Problem, load: Load) -> Iterator[Plan]:
+    if load.tokens == 1 or (load.tokens <= 16 and load.weights * problem.dtype.itemsize <= _ONE_KERNEL_BYTES):
         yield from _one_kernel(problem, load)
     up_rows, down_rows = problem.intermediate * (1 + problem.gated), problem.hidden
     if load.group >= _SHORT_GROUP:
@@ -51,7 +41,7 @@ def _candidates(problem: Problem, load: _Load) -> Iterator[Plan]:
         yield GroupedPlan(tile, gemm, gemm)
 
 
-def _portable_gemm(problem: Problem, load: _Load, tile: int, weight_rows: int) -> GemmPlan:
+def _portable_gemm(problem: Problem, load: Load, tile: int, weight_rows: int) -> GemmPlan:
     """Two blocks must fit on a multiprocessor, and large ones pay only when there are several waves of them."""
     if tile > 32:
         return GemmPlan(128, 64, band=8)
@@ -59,13 +49,9 @@ def _portable_gemm(problem: Problem, load: _Load, tile: int, weight_rows: int) -
     return GemmPlan(128 if tile == 16 and waves >= 2 else 64, 128)
 
 
-def _one_kernel(problem: Problem, load: _Load) -> Iterator[OneKernelPlan]:
+def _one_kernel(problem: Problem, load: Load) -> Iterator[OneKernelPlan]:
     """The widest slice that still gives most multiprocessors a block: it leaves the fewest partial sums."""
-    processors, routed = problem.device.processors, next((n for n in (1, 4) if load.tokens <= n), 0)
-
-    def blocks(width: int) -> float:
-        return load.active_experts * triton.cdiv(problem.intermediate, width)
-
+    processors, routed, blocks = problem.device.processors, load.routed_tokens, load.slices
     widths = [width for width in (128, 64) if blocks(width) >= 0.7 * processors] + [32, 64]
     for width in widths:
         # Blocks must all be resident at once; a block that has a multiprocessor to itself can keep more in flight.
@@ -82,7 +68,7 @@ def _one_kernel(problem: Problem, load: _Load) -> Iterator[OneKernelPlan]:
     yield OneKernelPlan(16, 32, 64, 2, 64, 2, 4, routed)
 
 
-def _hopper_gemm(problem: Problem, load: _Load, weight_rows: int) -> GemmPlan:
+def _hopper_gemm(problem: Problem, load: Load, weight_rows: int) -> GemmPlan:
     blocks = triton.cdiv(weight_rows, 256)
     waves = load.active_experts * max(1.0, load.group / 128 + 0.5) * blocks / problem.device.processors
     memory_bound = load.group <= _MEMORY_BOUND_GROUP
@@ -91,7 +77,7 @@ def _hopper_gemm(problem: Problem, load: _Load, weight_rows: int) -> GemmPlan:
     return GemmPlan(128 if narrow else 256, 64, 6 if narrow else 4, blocks=1, band=band, pipeline="hopper")
 
 
-def _interpreted(problem: Problem, load: _Load) -> Plan:
+def _interpreted(problem: Problem, load: Load) -> Plan:
     """The interpreter pays for each block and step, and little for their size."""
     hidden, inner = (min(256, max(32, triton.next_power_of_2(n))) for n in (problem.hidden, problem.intermediate))
     up_depth, down_depth = hidden, inner
