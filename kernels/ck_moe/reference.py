@@ -140,6 +140,11 @@ def _linear(matrices: torch.Tensor, biases: torch.Tensor | None, rows: torch.Ten
     return F.linear(rows, matrices[expert].double(), None if biases is None else biases[expert].double())
 
 
+def _power_of_two(exponents: torch.Tensor) -> torch.Tensor:
+    """From its bits, since a GPU's exp2 need not be exact."""
+    return (exponents + 1023 << 52).view(torch.float64)
+
+
 def _decode(values: torch.Tensor, format: str) -> torch.Tensor:
     if format in _LARGEST_CODE:
         return values.double()
@@ -147,8 +152,8 @@ def _decode(values: torch.Tensor, format: str) -> torch.Tensor:
     if format == "int4":
         return codes.double()
     if format == "mxfp4":  # e2m1: a sign, two exponent bits with a bias of 1, and one mantissa bit
-        exponent, fraction = (codes >> 1 & 3).double(), (codes & 1).double() / 2
-        magnitude = torch.where(exponent == 0, fraction, (1 + fraction) * torch.exp2(exponent - 1))
+        exponent, fraction = codes >> 1 & 3, (codes & 1).double() / 2
+        magnitude = torch.where(exponent == 0, fraction, (1 + fraction) * _power_of_two(exponent.long() - 1))
         return torch.where(codes >= 8, -magnitude, magnitude)
     raise ValueError(f"unknown format {format!r}")
 
@@ -173,7 +178,7 @@ def dequantize(quantized: Quantized, format: str, block: Block, gated: bool, int
 
     scales = quantized.scales
     if format == "mxfp4":  # e8m0: an exponent with a bias of 127, and 255 for NaN
-        scales = torch.exp2(scales.double() - 127).masked_fill(scales == 255, torch.nan)
+        scales = _power_of_two(scales.long() - 127).masked_fill(scales == 255, torch.nan)
     if format == "int4":
         values = values - (_INT4_ZERO if quantized.zeros is None else for_each_weight(quantized.zeros))
     return (values * for_each_weight(scales)).flatten(1, 2)
@@ -181,12 +186,13 @@ def dequantize(quantized: Quantized, format: str, block: Block, gated: bool, int
 
 def round_activations(rows: torch.Tensor, format: str, group: int | None = None) -> torch.Tensor:
     """What is left of `rows` once quantized to fp8 or int8, with a scale for each row's `group` columns, or all."""
-    rounded = []
-    for part in rows.double().split(group or rows.shape[-1], dim=-1):
-        scale = part.abs().amax(dim=-1, keepdim=True) / _LARGEST_CODE[format]
-        scaled = part / scale.masked_fill(scale == 0, 1)
-        rounded.append(scale * (scaled.to(torch.float8_e4m3fn).double() if format == "fp8" else scaled.round()))
-    return torch.cat(rounded, dim=-1)
+    width = rows.shape[-1]
+    group = group or width
+    groups = F.pad(rows.double(), (0, -width % group)).unflatten(-1, (-1, group))
+    scales = groups.abs().amax(dim=-1, keepdim=True) / _LARGEST_CODE[format]
+    scaled = groups / scales.masked_fill(scales == 0, 1)
+    codes = scaled.to(torch.float8_e4m3fn).double() if format == "fp8" else scaled.round()
+    return (codes * scales).flatten(-2)[..., :width]
 
 
 def quantized_experts(

@@ -74,15 +74,16 @@ class MetaLayer:
 
 
 def quantized_calls(device):
-    """Each format on each path. Only Hopper gets every option, since compiling is slow."""
+    """Each format on Hopper's forced plans with every option, and elsewhere on the plans that the library picks."""
     for name in ("fp8-block", "int8", "int4-64-zeros-fp16", "mxfp4"):
         scheme = SCHEMES[name]
         for path in plans.paths(scheme):
-            if path == "quantizing" and scheme.format == "fp8" and not device.is_hopper:
-                continue
             smoothed = scheme.format == "int8" and path == "quantizing"
             layer = MetaLayer(device, 32, 4, 704, 384, device.is_hopper, scheme, smoothed)
-            yield layer, plans.ONE_KERNEL_TOKENS, plans.fitted(path, layer.problem)
+            if device.is_hopper or smoothed:
+                yield layer, plans.ONE_KERNEL_TOKENS, plans.fitted(path, layer.problem)
+            elif path != "quantizing":
+                yield layer, 1 if path == "one-kernel" else MOST_TOKENS, None
 
 
 def compile_kernels(device):

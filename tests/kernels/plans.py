@@ -12,6 +12,7 @@ from ck_moe.sort import ONE_LAUNCH_SLOTS
 SORT_EDGES = ONE_LAUNCH_SLOTS  # slot counts after which the sort changes kernel; past the last, it works in chunks
 ROUTED_INSIDE = 4  # the one-kernel plans do the routing themselves up to this many tokens
 ONE_KERNEL_TOKENS = 16
+FP8_ARCHS = ("sm90", "interpreter")  # where activations can be quantized to fp8
 
 
 def one_kernel(slice, tokens=ONE_KERNEL_TOKENS, **options):
@@ -78,11 +79,15 @@ def _candidates(path, problem, pipeline):
         if hopper:
             up, down = (replace(gemm, stages=3, warps=4, pipeline=pipeline) for gemm in (up, down))
         yield GroupedPlan(128 if hopper else 32, up, down, quantize=True)
+        if not hopper:  # for GPUs with little shared memory
+            yield GroupedPlan(32, replace(up, stages=1), replace(down, stages=1), quantize=True)
 
 
 def fitted(plan, problem, pipelines=("hopper", "portable")):
     """A plan that can run. One of `paths` takes the first of `pipelines` that the GPU and the layer allow."""
     if isinstance(plan, str):
+        if plan == "quantizing" and problem.scheme.format == "fp8" and problem.device.arch not in FP8_ARCHS:
+            pytest.skip("fp8 activations need a Hopper GPU")
         candidates = (each for pipeline in pipelines for each in _candidates(plan, problem, pipeline))
         return next(each for each in candidates if not find_fault(each, problem))
     # The Hopper one-kernel form needs a slice that divides the intermediate size.

@@ -192,9 +192,8 @@ class QuantizedLayer(Layer):
             # Tensor cores sum fp8 products in about 14 bits, which moves some of the second GEMM's inputs to the next
             # code. Codes rounded in any other way would be 1.4 times the noise away.
             noise = reference.relative_error(twin, exact)
-            bound = reference.RelativeError(
-                max(bound.overall, noise.overall / 2), max(bound.worst_row, noise.worst_row)
-            )
+            overall = noise.overall / 2 if len(out) >= 8 else noise.worst_row  # Few rows do not average out.
+            bound = reference.RelativeError(max(bound.overall, overall), max(bound.worst_row, noise.worst_row))
         assert error.within(bound), (error, bound)
 
     def error_asked_for(self, *batch):

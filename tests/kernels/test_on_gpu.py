@@ -1,13 +1,25 @@
 """What the interpreter cannot show: huge offsets, CUDA graphs, streams and compilation."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+import torch.nn.functional as F
 import triton
 
 import ck_moe
 from ck_moe import Routing, reference
 from tests.kernels import plans
-from tests.kernels.layers import POISON, Layer, around_switches, assert_accurate, assert_same_bits, normal
+from tests.kernels.layers import (
+    POISON,
+    Layer,
+    around_switches,
+    assert_accurate,
+    assert_same_bits,
+    normal,
+    poisoned_call,
+)
+from tests.kernels.quantized_layers import QuantizedLayer, on_each_path
 
 pytestmark = pytest.mark.gpu
 
@@ -38,11 +50,46 @@ def test_weight_offsets_past_32_bits(device):
         assert_accurate(ck_moe.fused_experts(x, experts, weights, ids + 512, plan=plan), last.expected(x, weights, ids))
 
 
+def test_quantized_offsets_past_32_bits(device):
+    """The last expert's w13 starts past 4 GiB, and then the slots' outputs pass 2^31 elements."""
+    last = QuantizedLayer.random(device, "fp8-block", experts=1, hidden=4096, intermediate=640)
+    one, (x, weights, ids) = last.prepare(), last.batch(16, top_k=1)
+    stacks = {
+        name: F.pad(t.flatten(1), (0, 0, 1023, 0)).view(-1, *t.shape[1:])
+        for name, t in vars(one).items()
+        if torch.is_tensor(t)
+    }
+    experts = replace(one, **stacks)
+    for path in plans.paths(last.scheme):
+        out = poisoned_call(ck_moe.fused_experts, x, experts, weights, ids + 1023, plan=path)
+        last.assert_right(out, (x, weights, ids), quantized=path == "quantizing")
+    del stacks, experts
+    torch.cuda.empty_cache()
+
+    layer = QuantizedLayer.random(device, "fp8-block", experts=16, hidden=2048, intermediate=128)
+    experts, row = layer.prepare(), layer.batch(1, top_k=8)
+    x, weights, ids = (tensor.repeat(131_073, 1) for tensor in row)
+    for path in ("grouped", "quantizing"):
+        out = ck_moe.fused_experts(x, experts, weights, ids, plan=plans.fitted(path, layer.problem(8)))
+        layer.assert_right(out[-1:], row, quantized=path == "quantizing")
+        assert (out == out[0]).all()
+
+
 @pytest.mark.parametrize("tokens", [plans.ROUTED_INSIDE, plans.ONE_KERNEL_TOKENS])
 def test_a_graph_of_layers_replays_on_new_inputs_and_a_scrambled_workspace(device, plan, tokens):
+    assert_replays(Layer.random(device, bias=True, activation="swigluoai").prepare(), tokens, plan)
+
+
+@on_each_path("fp8-block", "mxfp4")
+def test_a_graph_of_quantized_layers_replays_too(device, name, path):
+    layer = QuantizedLayer.random(device, name, bias=True, activation="swigluoai")
+    assert_replays(layer.prepare(), plans.ROUTED_INSIDE, plans.fitted(path, layer.problem()))
+
+
+def assert_replays(experts, tokens, plan):
     """Capture fails on any host synchronisation. Each layer feeds the next, so one that starts early reads garbage."""
-    experts, routing = Layer.random(device, bias=True, activation="swigluoai").prepare(), Routing(2)
-    x, logits = normal(tokens, 128, device=device), normal(6, tokens, 8, device=device)
+    device, routing = experts.w13.device, Routing(2)
+    x, logits = normal(tokens, experts.hidden, device=device), normal(6, tokens, len(experts.w13), device=device)
     workspace = torch.empty(2**20, dtype=torch.int32, device=device)
 
     def model(between=lambda: None):
@@ -94,4 +141,18 @@ def test_after_warm_up_every_token_count_is_right_with_no_compilation(device, mo
     for tokens in sorted({*range(1, 301), *around_switches(problem, most)}):
         rows = slice(tokens % 2, tokens % 2 + tokens)
         assert_accurate(layer.run_routed(x[rows], logits[rows], routing), expected[rows])
+    assert compiled == []
+
+
+@pytest.mark.parametrize("name", ["fp8-block", "int4"])
+def test_after_warm_up_quantized_layers_compile_nothing_either(device, monkeypatch, name):
+    layer, most = QuantizedLayer.random(device, name, experts=16), 4100
+    problem = layer.problem(4)
+    for tokens in ck_moe.warmup_token_counts(problem, most):
+        layer.run(*layer.batch(tokens, top_k=4))
+
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **event: compiled.append(event["repr"]))
+    for tokens in around_switches(problem, most):
+        layer.check(*layer.batch(tokens, top_k=4), plan=None)
     assert compiled == []

@@ -66,8 +66,9 @@ def ones(like, *shape):
         ("int4", "w13", lambda q: {"scales": q.scales.half()}, "w13.scales must be bfloat16"),
         ("int4", "w2", lambda q: {"zeros": q.scales.byte()}, "w2.zeros"),
         ("int4-32-zeros", "w2", lambda q: {"zeros": None}, "w2.zeros"),
-        ("int4-32-zeros", "w2", lambda q: {"zeros": q.zeros + 100}, "w2.zeros must be from"),
+        ("int4-32-zeros", "w2", lambda q: {"zeros": q.zeros + 100}, "w2.zeros.*from 0 to 16"),
         ("mxfp4", "w2", lambda q: {"scales": q.scales.float()}, "w2.scales must be uint8"),
+        ("mxfp4", "w2", lambda q: {"scales": torch.full_like(q.scales, 255)}, "w2.scales.*not 255"),
     ],
 )
 def test_a_refused_shuffle_in_place_changes_nothing(device, name, matrix, change, message):

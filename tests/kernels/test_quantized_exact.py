@@ -4,6 +4,8 @@ ptxas can reuse a register that a pipelined wgmma has yet to read. That spoils a
 would miss, and it depends on the plan.
 """
 
+import operator
+
 import pytest
 import torch
 
@@ -34,13 +36,13 @@ def integer_layer(device, scheme, **sizes):
 
 def exact_answer(layer, x, ids):
     """For one expert a token, with weight 1. It rounds where every path does: after the activation, and at the end."""
-    scheme = layer.scheme
-    w13 = reference.dequantize(layer.w13, scheme.format, scheme.w13_block, layer.activation.gated)
-    w2, out = reference.dequantize(layer.w2, scheme.format, scheme.w2_block, False), torch.zeros_like(x)
+    scheme, out = layer.scheme, torch.zeros_like(x)
     for expert in range(layer.count):
-        rows = ids[:, 0] == expert
-        hidden = reference.activate(x[rows].double() @ w13[expert].T, layer.activation).to(x.dtype)
-        out[rows] = (hidden.double() @ w2[expert].T).to(x.dtype)
+        one, rows = layer.with_parts(operator.itemgetter(slice(expert, expert + 1))), ids[:, 0] == expert
+        w13 = reference.dequantize(one.w13, scheme.format, scheme.w13_block, layer.activation.gated)[0]
+        w2 = reference.dequantize(one.w2, scheme.format, scheme.w2_block, False)[0]
+        hidden = reference.activate(x[rows].double() @ w13.T, layer.activation).to(x.dtype)
+        out[rows] = (hidden.double() @ w2.T).to(x.dtype)
     return out
 
 
@@ -70,7 +72,7 @@ def test_every_code_in_both_matrices(device, name, path):
 
     def scales(shape):
         exponents = torch.arange(shape.numel()).view(shape)
-        return 2.0 ** (exponents % 251 - 125).double() if name == "mxfp4" else 2.0 ** (exponents % 5 - 2)
+        return 2.0 ** (exponents % 121 - 87).double() if name == "mxfp4" else 2.0 ** (exponents % 5 - 2)
 
     def zeros(shape):
         return torch.arange(shape[1])[:, None].expand(shape) // 15 % 17

@@ -40,12 +40,12 @@ def test_the_portable_kernels_on_a_gpu(device, name, path):
 
 @on_each_path("fp8-block", "int4-32-zeros", "mxfp4")
 def test_odd_sizes_with_biases_and_an_expert_map(device, name, path):
-    """Both sizes end inside a block. What is read past an expert's edges comes from neighbours with NaN scales."""
+    """Both sizes end inside a block. What is read past an expert's edges comes from neighbours with wild scales."""
     layer = QuantizedLayer.random(
         device, name, experts=5, hidden=352, intermediate=176, activation="swigluoai", bias=True
     )
     for scales in (layer.w13.scales, layer.w2.scales):
-        scales[::2] = 255 if name == "mxfp4" else torch.nan
+        scales[::2] = 160 if name == "mxfp4" else torch.nan
     expert_map = torch.tensor([3, -1, 1, -1, -1], dtype=torch.int32, device=device)
     layer.check(*layer.batch(7, top_k=3), expert_map, plan=path)
 
