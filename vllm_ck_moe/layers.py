@@ -32,7 +32,7 @@ def _try_out(build_stock: Callable[[], FusedMoEMethodBase]) -> tuple[Any, Format
         with skip_checkpoint_backend_selection():
             method = build_stock()
     except Exception as error:  # Built again with a back end, it either works or raises what stock does.
-        return None, None, f"vLLM builds this scheme only for back ends of its own ({error!r})"
+        return None, None, f"building vLLM's method with no back end raised {error!r}"
     try:
         return method, format_of(method), None
     except ValueError as error:
@@ -58,7 +58,7 @@ class CKRoutedExperts(RoutedExperts):
         build_stock = functools.partial(super()._get_quant_method, prefix, quant_config, moe_config)
         mode, untouched = current_mode(), vars(moe_config).copy()
         method, format, fault = (None, None, None) if mode == "off" else _try_out(build_stock)
-        self.refusal = refusal(layer_facts(self, format and format.scheme, fault), mode)
+        self.refusal = refusal(layer_facts(self, format.scheme if format else None, fault), mode)
         if self.refusal is None and format is not None:
             return CKMethod.take_over(method, self, format)
         if mode == "require":

@@ -34,8 +34,8 @@ class CKMethod(FusedMoEMethodBase):
     @staticmethod
     def take_over(stock: FusedMoEMethodBase, layer: RoutedExperts, format: Format) -> "CKMethod":
         """Our subclass of a fresh method's class, with that method's state."""
-        method: CKMethod = object.__new__(_mixed_into(type(stock)))
-        vars(method).update(vars(stock))
+        method: CKMethod = object.__new__(_mixed_into(stock.__class__))
+        method.__dict__.update(vars(stock))
         method.experts_cls, method.weights = CKExperts, ExpertWeights(layer, format, activation_spec(layer))
         return method
 

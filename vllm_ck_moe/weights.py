@@ -6,6 +6,7 @@ ones 4-D. A w13 bias whose rows were interleaved becomes [E, 2, I]. Nothing but 
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.utils import is_weights_pre_processed, replace_parameter
 
 import ck_moe
+from ck_moe.quantized import check_ranges
 from vllm_ck_moe.activations import ActivationSpec
 from vllm_ck_moe.formats.base import MATRICES, Format
 
@@ -101,15 +103,20 @@ class ExpertWeights:
                 "update it with reload_weights"
             )
         experts = self.experts()
-        layout: Any = experts.up_layout if matrix == "w13" else experts.down_layout
+        layout: Any
+        values, layout = (experts.w13, experts.up_layout) if matrix == "w13" else (experts.w2, experts.down_layout)
         if suffix == format.values:
-            return lambda stored: layout.unshuffle(stored, interleaved), lambda plain: layout.shuffle(
-                plain, interleaved
-            )
-        return (
-            lambda stored: format.loaded_scales(matrix, layout.unshuffle_scales(stored, interleaved)[0]),
-            lambda plain: layout.shuffle_scales(format.kernel_scales(matrix, plain), None, interleaved),
-        )
+            return partial(layout.unshuffle, interleaved=interleaved), partial(layout.shuffle, interleaved=interleaved)
+
+        def lend_scales(stored: torch.Tensor) -> torch.Tensor:
+            return format.loaded_scales(matrix, layout.unshuffle_scales(stored, interleaved)[0])
+
+        def store_scales(plain: torch.Tensor) -> torch.Tensor:
+            scales = format.kernel_scales(matrix, plain)
+            check_ranges(matrix, ck_moe.Quantized(values, scales), layout.encoding)
+            return layout.shuffle_scales(scales, None, interleaved)
+
+        return lend_scales, store_scales
 
     def _biases(self) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         params = self._layer._parameters

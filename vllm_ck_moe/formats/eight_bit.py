@@ -1,6 +1,7 @@
 """fp8 and int8 weights, whose checkpoints quantize the activations too."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +12,6 @@ from vllm.utils.math_utils import cdiv, round_up
 import ck_moe
 from vllm_ck_moe.formats.base import Format
 
-Block = tuple[int | None, int | None]
 PER_TENSOR, PER_CHANNEL = (None, None), (1, None)
 _FINEST_BLOCK = 32
 
@@ -25,18 +25,17 @@ class EightBit(Format):
 
     scales = "weight_scale"
 
-    def __init__(self, method: Any, format: str, block: Block) -> None:
+    def __init__(self, method: Any, format: str, block: Sequence[int | None]) -> None:
         super().__init__(method)
-        self._block = block
-        self._repeats = 1, 1  # cells of the loaded grid in one of the checkpoint's blocks
         rows, depth = block
-        w13_block = w2_block = block
+        self._block = w13_block = w2_block = rows, depth
+        self._repeats = 1, 1  # cells of the loaded grid in one of the checkpoint's blocks
         if rows and depth:
             grid = self._loaded_grid(rows, depth)
             self._repeats, w13_block, w2_block = (rows // grid[0], depth // grid[1]), (grid[0], depth), (rows, grid[1])
             # Unlike vLLM's own refinement, `before_loading` copes with a partial last block.
             method.weight_block_size, method.moe_block_shape, method.weight_scale_refine = grid, grid, None
-        if self.interleaved and rows != 1 and not (method.uses_meta_device and block == PER_TENSOR):
+        if self.interleaved and rows != 1 and not (method.uses_meta_device and self._block == PER_TENSOR):
             raise ValueError("interleaved gate and up rows need a scale for each row")
         self.scheme = ck_moe.Scheme(format, w13_block, w2_block, self.moe.in_dtype, quantize_inputs=True)
 
@@ -83,7 +82,7 @@ class EightBit(Format):
 class Fp8(EightBit):
     def __init__(self, method: Any) -> None:
         self.scales = method.weight_scale_name
-        super().__init__(method, "fp8", tuple(method.weight_block_size or PER_TENSOR))
+        super().__init__(method, "fp8", method.weight_block_size or PER_TENSOR)
 
 
 class CompressedFp8(EightBit):
@@ -91,7 +90,7 @@ class CompressedFp8(EightBit):
 
     def __init__(self, method: Any) -> None:
         unblocked = PER_CHANNEL if method.weight_quant.strategy == "channel" else PER_TENSOR
-        super().__init__(method, "fp8", tuple(method.weight_block_size or unblocked))
+        super().__init__(method, "fp8", method.weight_block_size or unblocked)
 
 
 class CompressedInt8(EightBit):
@@ -113,7 +112,7 @@ class OnlineFp8(EightBit):
             raise ValueError(f"vLLM quantizes to {current_platform.fp8_dtype()} on this device")
         self.scales = method.weight_scale_name
         unblocked = PER_CHANNEL if method.per_out_ch_quant else PER_TENSOR
-        super().__init__(method, "fp8", tuple(method.weight_block_size or unblocked))
+        super().__init__(method, "fp8", method.weight_block_size or unblocked)
 
     def _loaded_grid(self, rows: int, depth: int) -> list[int]:
         return [rows, depth]
