@@ -7,6 +7,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from no_gpu.platform import build_cuda_routers
+from no_gpu.quantization import admit_awq
 
 
 @torch.library.custom_op("_C::init_cpu_memory_env", mutates_args=())
@@ -19,6 +20,7 @@ class NoGpuWorker(CPUWorker):
         super().init_device()
         init_workspace_manager(self.device)
         build_cuda_routers()
+        admit_awq()
 
 
 class GlooCommunicator(CpuCommunicator):

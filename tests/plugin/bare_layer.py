@@ -1,13 +1,16 @@
 """One MoE layer from vLLM's own factory, outside any engine, beside the plain weights that it was given."""
 
+import dataclasses
 import itertools
-from dataclasses import dataclass
 
 import torch
 from vllm import distributed
 from vllm.config import VllmConfig, get_current_vllm_config, set_current_vllm_config
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_moe import layer as factory
+from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+from vllm.model_executor.layers.quantization import get_quantization_config
 
 from ck_moe import Activation, Routing, reference
 from no_gpu.platform import build_cuda_routers
@@ -21,10 +24,17 @@ EXPERTS, TOP_K, HIDDEN, INTERMEDIATE = 8, 2, 64, 32
 _names = (f"model.layers.{index}.mlp.experts" for index in itertools.count())
 
 
-def join_as_only_rank(folder):
+def install_plugin():
     install()
     if not HAS_GPU:
+        from no_gpu.quantization import admit_awq  # the module defines ops that a GPU has already
+
         build_cuda_routers()
+        admit_awq()
+
+
+def join_as_only_rank(folder):
+    install_plugin()
     if not distributed.model_parallel_is_initialized():
         with set_current_vllm_config(VllmConfig()):
             distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
@@ -49,6 +59,12 @@ def build(mode="require", experts=EXPERTS, top_k=TOP_K, hidden=HIDDEN, intermedi
         return FusedMoEFactory(experts, top_k, hidden, intermediate, prefix=next(_names), **options)
 
 
+def as_rank(monkeypatch, **parallel):
+    """Layers built from here on take one rank's share. They have no peers, so their output is that rank's term."""
+    config = dataclasses.replace(FusedMoEParallelConfig.make_no_parallel(), **parallel)
+    monkeypatch.setattr(factory, "make_parallel_config", lambda **_: config)
+
+
 def random_weights(runner, seed=0):
     """Values for each expert parameter of a runner that has not been processed yet."""
     params = {name: p for name, p in runner.routed_experts.named_parameters() if name.startswith(("w13", "w2"))}
@@ -67,7 +83,7 @@ def call(runner, x, logits, padding=None):
         return runner(x, logits)
 
 
-@dataclass
+@dataclasses.dataclass
 class LoadedLayer:
     runner: torch.nn.Module
     plain: dict[str, torch.Tensor]
@@ -105,3 +121,8 @@ def router_options(case, experts=EXPERTS):
     if options.pop("biased", False):
         options["e_score_correction_bias"] = seeded(50, experts, std=0.2, dtype=torch.float32)
     return options
+
+
+def quant_config(settings):
+    """What vLLM makes of a checkpoint's quantization_config."""
+    return get_quantization_config(settings["quant_method"]).from_config(dict(settings))

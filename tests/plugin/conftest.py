@@ -1,5 +1,6 @@
 """With no GPU, vLLM runs on the platform in examples/no_gpu. It must be chosen before vLLM is imported."""
 
+import functools
 import importlib.util
 
 import pytest
@@ -35,3 +36,13 @@ def config(_one_rank, device):
     with set_current_vllm_config(config), torch.no_grad(), torch.compiler.set_stance("force_eager"):
         yield config
     workspace.reset_workspace_manager()
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """Writes one of checkpoints.CASES the first time that it is asked for."""
+    from tests.plugin.checkpoints import CASES, Checkpoint
+
+    folder = tmp_path_factory.mktemp("checkpoints")
+    write = functools.cache(lambda name, seed: Checkpoint.write(CASES[name], folder / f"{name}-{seed}", seed))
+    return lambda name, seed=0: write(name, seed)

@@ -1,10 +1,14 @@
-"""Run vLLM's engine with no GPU on each job in a JSON file, and write the results back to it.
+"""Run vLLM's engine on each job in a JSON file, and write the results back to it.
 
 A process of its own keeps the engine's changes to torch away from the other tests.
 """
 
 import collections
+import contextlib
 import json
+import os
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -30,27 +34,71 @@ class KernelCounter:
         return dict(_calls)
 
 
-def run(model, prompts, options):
-    from vllm import LLM, ModelRegistry, SamplingParams
+class Engines:
+    """This module as a child process. A job has a `model`, engine `options` and `batches` of (prompts, new tokens)."""
 
-    # Given the class, vLLM does not start a process to inspect it.
-    (architecture,) = json.loads(Path(model, "config.json").read_text())["architectures"]
+    def __init__(self, jobs, mode, folder, on_gpu=True):
+        self._exchange, self._log = folder / f"{mode}.json", folder / f"{mode}.log"
+        self._exchange.write_text(json.dumps(jobs))
+        environment = {"VLLM_CK_MOE": mode, "VLLM_CACHE_ROOT": str(folder / mode), "OMP_NUM_THREADS": "1"}
+        environment |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+        environment |= {"VLLM_LOGGING_LEVEL": "INFO", "PYTHONUNBUFFERED": "1"}
+        command = [sys.executable, "-m", __name__, str(self._exchange), "gpu" if on_gpu else "no-gpu"]
+        with self._log.open("w") as log:
+            options = {"cwd": Path(__file__).parents[2], "env": os.environ | environment, "start_new_session": True}
+            self._process = subprocess.Popen(command, stdout=log, stderr=log, **options)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)  # its workers too
+        self._process.wait()
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def results(self, seconds=900):
+        """For each job: `scored`, a list of (tokens, logprobs) for each batch, and each rank's kernel `calls`."""
+        assert self._process.wait(seconds) == 0, self.log[-10000:]
+        return json.loads(self._exchange.read_text())
+
+
+def preload_model_class(folder):
+    """Given the class, vLLM does not start a process to inspect it."""
+    from vllm import ModelRegistry
+
+    (architecture,) = json.loads(Path(folder, "config.json").read_text())["architectures"]
     ModelRegistry.register_model(architecture, ModelRegistry.models[architecture].load_model_cls())
-    extension = "tests.plugin.run_engine.KernelCounter"
-    llm = LLM(model, skip_tokenizer_init=True, worker_extension_cls=extension, **no_gpu.ENGINE_OPTIONS, **options)
-    llm.collective_rpc("count_kernel_calls")
-    sampling = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=0, prompt_logprobs=0)
+
+
+def _score(llm, prompts, new_tokens):
+    from vllm import SamplingParams
+
+    sampling = SamplingParams(seed=0, max_tokens=new_tokens, ignore_eos=True, logprobs=0, prompt_logprobs=0)
     scored = []
     for reply in llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False):
         tokens = [*reply.prompt_token_ids, *reply.outputs[0].token_ids]
         steps = [*reply.prompt_logprobs[1:], *reply.outputs[0].logprobs]
         scored.append((tokens, [step[token].logprob for token, step in zip(tokens[1:], steps, strict=True)]))
-    result = {"scored": scored, "calls": llm.collective_rpc("kernel_calls")}
+    return scored
+
+
+def run(model, batches, options):
+    from vllm import LLM
+
+    preload_model_class(model)
+    llm = LLM(model, skip_tokenizer_init=True, worker_extension_cls="tests.plugin.run_engine.KernelCounter", **options)
+    llm.collective_rpc("count_kernel_calls")
+    result = {"scored": [_score(llm, *batch) for batch in batches], "calls": llm.collective_rpc("kernel_calls")}
     llm.llm_engine.engine_core.shutdown()
     return result
 
 
 if __name__ == "__main__":
-    no_gpu.activate()
+    if sys.argv[2] == "no-gpu":
+        no_gpu.activate()
     path = Path(sys.argv[1])
     path.write_text(json.dumps({name: run(**job) for name, job in json.loads(path.read_text()).items()}))

@@ -3,7 +3,10 @@
 from typing import NamedTuple
 
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
+
+from ck_moe import reference
 
 
 class Scored(NamedTuple):
@@ -11,6 +14,15 @@ class Scored(NamedTuple):
 
     tokens: list[int]
     logprobs: list[float]
+
+
+class Fp8ExpertInputs(TorchFunctionMode):
+    """Makes transformers round the inputs of both expert GEMMs, as a checkpoint with fp8 blocks asks."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.linear and getattr(args[1]._base, "ndim", 0) == 3:  # one of a stack
+            args = reference.round_activations(args[0], "fp8", 128).to(args[0].dtype), *args[1:]
+        return function(*args, **kwargs or {})
 
 
 def score_with_transformers(folder, sequences, dtype=torch.float32):

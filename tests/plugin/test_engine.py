@@ -1,19 +1,17 @@
 """vLLM's real engine with no GPU, on tiny models, against transformers."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
+import contextlib
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from tests.plugin.scoring import Scored, gaps, random_prompts, score_with_transformers
+import no_gpu
+from tests.plugin.checkpoints import CASES, Checkpoint
+from tests.plugin.run_engine import Engines
+from tests.plugin.scoring import Fp8ExpertInputs, Scored, gaps, random_prompts, score_with_transformers
 from tiny_model import VOCABULARY, make_tiny_model
 
-ROOT = Path(__file__).parents[2]
 # In bfloat16 a near-tie in the router changes the result, so most runs are in float32, where the match is close.
 EXACT = {"dtype": "float32"}
 JOBS = {
@@ -24,52 +22,56 @@ JOBS = {
     "gpt-oss-tp2": ("gpt_oss", EXACT | {"tensor_parallel_size": 2}),
 }
 
+QUANTIZED = ["fp8-block", "awq", "gpt-oss"]
+
 pytestmark = pytest.mark.xdist_group("engine")
 
 
 @pytest.fixture(scope="module")
 def engines(tmp_path_factory):
     folder = tmp_path_factory.mktemp("engines")
-    jobs = {
-        name: {
-            "model": str(make_tiny_model(folder / name, family)),
-            "prompts": random_prompts([60, 45, 3] if name.endswith("bf16") else [20, 3], VOCABULARY),
-            "options": options,
-        }
-        for name, (family, options) in JOBS.items()
-    }
-    exchange = folder / "jobs.json"
-    exchange.write_text(json.dumps(jobs))
-    environment = os.environ | {"VLLM_CK_MOE": "require", "OMP_NUM_THREADS": "1", "VLLM_CACHE_ROOT": str(folder)}
-    command = [sys.executable, "-m", "tests.plugin.run_engine", str(exchange)]
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-6000:]
-    results = json.loads(exchange.read_text())
+    jobs, exact = {}, {}
+    for name, (family, options) in JOBS.items():
+        exact[name] = make_tiny_model(folder / name, family)
+        jobs[name] = _job(exact[name], [60, 45, 3] if name.endswith("bf16") else [20, 3], options)
+    for name in QUANTIZED:
+        checkpoint = Checkpoint.write(CASES[name], folder / name, layers=2)
+        exact[name], jobs[name] = checkpoint.dequantized, _job(checkpoint.folder, [60, 45, 3], {})
+    with Engines(jobs, "require", folder, on_gpu=False) as running:
+        results = running.results()
     return SimpleNamespace(
-        folder=folder,
-        log=done.stdout + done.stderr,
+        exact=exact,
+        log=running.log,
         calls={name: result["calls"] for name, result in results.items()},
-        scored={name: [Scored(*pair) for pair in result["scored"]] for name, result in results.items()},
+        scored={name: [Scored(*pair) for pair in result["scored"][0]] for name, result in results.items()},
     )
 
 
-@pytest.mark.parametrize("name", JOBS)
+def _job(model, lengths, options):
+    batch = random_prompts(lengths, VOCABULARY), 3
+    return {"model": str(model), "batches": [batch], "options": no_gpu.ENGINE_OPTIONS | options}
+
+
+@pytest.mark.parametrize("name", [*JOBS, *QUANTIZED])
 def test_every_rank_ran_our_routing_and_experts_in_one_call(engines, name):
-    ranks = JOBS[name][1].get("tensor_parallel_size", 1)
+    ranks = 2 if name.endswith("tp2") else 1
     assert [set(calls) for calls in engines.calls[name]] == ranks * [{"fused_moe"}]
 
 
 @pytest.mark.parametrize("name", [name for name in JOBS if not name.endswith("bf16")])
 def test_float32_matches_transformers(engines, name):
-    assert gaps(engines.folder / name, engines.scored[name]).max() < 1e-4
+    assert gaps(engines.exact[name], engines.scored[name]).max() < 1e-4
 
 
-def test_bfloat16_is_as_close_to_float32_as_transformers_own_bfloat16(engines):
-    folder, scored = engines.folder / "qwen3-bf16", engines.scored["qwen3-bf16"]
-    theirs = score_with_transformers(folder, [sequence.tokens for sequence in scored], torch.bfloat16)
+@pytest.mark.parametrize("name", ["qwen3-bf16", *QUANTIZED])
+def test_bfloat16_is_as_close_to_float32_as_transformers_own_bfloat16(engines, name):
+    folder, scored = engines.exact[name], engines.scored[name]
+    with Fp8ExpertInputs() if name == "fp8-block" else contextlib.nullcontext():
+        theirs = score_with_transformers(folder, [sequence.tokens for sequence in scored], torch.bfloat16)
     # The median, because so few tokens let one flipped near-tie decide the mean.
     assert gaps(folder, scored).median() <= 1.5 * gaps(folder, theirs).median()
 
 
 def test_each_engine_logs_one_summary(engines):
-    assert engines.log.count("ck-moe runs 2 of 2 MoE layers") == len(JOBS)
+    assert engines.log.count("ck-moe runs 2 of 2 MoE layers") == len(JOBS) + len(QUANTIZED)
+    assert all(CASES[name].summary in engines.log for name in QUANTIZED)

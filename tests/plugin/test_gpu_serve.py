@@ -1,15 +1,12 @@
 """`vllm serve` on a GPU, with torch.compile and CUDA graphs: ours beside stock, both against transformers."""
 
 import json
-import re
-import sys
 
 import pytest
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
-from triton.runtime import KernelInterface
 
-import ck_moe
+from tests.plugin.logs import assert_ran_warmed_up, plugin_lines
 from tests.plugin.scoring import gaps, random_prompts
 from tests.plugin.server import Server
 from tiny_model import VOCABULARY, make_tiny_model
@@ -44,11 +41,6 @@ def _score(server, batches):
     return [row for batch, (_, new) in zip(prompts, batches, strict=True) for row in server.score(batch, new)]
 
 
-def _our_kernel_names():
-    modules = [module for name, module in sys.modules.items() if name.startswith(f"{ck_moe.__name__}.")]
-    return {name for module in modules for name, value in vars(module).items() if isinstance(value, KernelInterface)}
-
-
 def test_serving_is_as_accurate_as_stock(tmp_path):
     model = _make_model(tmp_path / "model")
     with Server(model, "require", ARGUMENTS, tmp_path) as ours, Server(model, "off", ARGUMENTS, tmp_path) as stock:
@@ -57,7 +49,7 @@ def test_serving_is_as_accurate_as_stock(tmp_path):
             server.wait_until_ready()
             scored[server] = {phase: _score(server, batches) for phase, batches in REQUESTS.items()}
 
-    print("", *(line for line in ours.log.splitlines() if "ck-moe" in line or "during inference" in line), sep="\n")
+    print("", *plugin_lines(ours.log), sep="\n")
     ratios = []
     for phase in REQUESTS:
         our_gaps, stock_gaps = (gaps(model, scored[server][phase]) for server in (ours, stock))
@@ -68,10 +60,5 @@ def test_serving_is_as_accurate_as_stock(tmp_path):
         ratios.append(our_gaps.mean() / stock_gaps.mean())
     assert all(ratio <= 1.5 for ratio in ratios), ratios
 
-    assert "ck-moe runs 2 of 2 MoE layers" in ours.log
-    assert "ck-moe routing and experts, fused" in ours.log
-    assert "ck-moe warmed up its kernels" in ours.log  # logged from inside the layer's forward pass
+    assert_ran_warmed_up(ours.log)
     assert "ck-moe runs" not in stock.log
-    assert "JIT monitor activated" in ours.log
-    compiled_late = set(re.findall(r"JIT compilation during inference: (\w+)", ours.log))
-    assert not compiled_late & _our_kernel_names()

@@ -3,16 +3,20 @@
 import inspect
 
 import pytest
-from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExpertsModular
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExpertsModular, FusedMoEKernel
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
-from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.quantization.online.fp8 import _Fp8OnlineMoEBase
 from vllm.model_executor.model_loader import _LOAD_FORMAT_TO_MODEL_LOADER
 from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
 
+from tests.plugin.checkpoints import CASES
 from vllm_ck_moe import hooks
+from vllm_ck_moe.formats import ADAPTERS
 from vllm_ck_moe.layers import CKRoutedExperts, CKRunner
+from vllm_ck_moe.method import CKMethod
 from vllm_ck_moe.modular import CKExperts
 
 
@@ -27,6 +31,8 @@ def _parameters(function):
         (CKRoutedExperts, RoutedExperts, "weight_loader"),
         (CKRoutedExperts, GptOssRoutedExperts, "weight_loader"),
         (CKRunner, MoERunner, "_apply_quant_method"),
+        (CKMethod, FusedMoEMethodBase, "maybe_roundup_sizes"),
+        (CKMethod, FusedMoEMethodBase, "get_fused_moe_quant_config"),
         (CKExperts, FusedMoEExpertsModular, "moe_problem_size"),
     ],
 )
@@ -40,11 +46,18 @@ def test_an_override_takes_what_vllm_passes(ours, stock, name):
         (BaseRouter._compute_routing, "hidden_states router_logits"),
         (MoERunner._maybe_apply_shared_experts, "shared_experts_input order"),
         (FusedMoEExpertsModular.workspace_shapes, "M N K topk global_num_experts"),
-        (UnquantizedFusedMoEMethod.forward_native, "layer x topk_weights topk_ids"),
+        (FusedMoEMethodBase.apply, "layer x topk_weights topk_ids"),
+        (FusedMoEKernel.apply, "hidden_states w1 w2 topk_weights topk_ids"),
+        (_Fp8OnlineMoEBase._setup_kernel, "layer w13 w2 w13_scale w2_scale"),
     ],
 )
 def test_arguments_read_by_position_are_where_they_were(function, leading):
     assert _parameters(function)[: len(leading.split())] == leading.split()
+
+
+def test_every_adapter_is_for_a_method_that_the_tests_have_seen_vllm_pick():
+    others = {"UnquantizedFusedMoEMethod", "INCMxfp4MoEMethod"}  # these have tests of single layers
+    assert set(ADAPTERS) == {case.method for case in CASES.values()} | others
 
 
 def test_the_experts_keywords_exist():

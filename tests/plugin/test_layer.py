@@ -1,14 +1,12 @@
 """What a layer computes through vLLM's runner, against float64."""
 
-import dataclasses
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from vllm.model_executor.layers.fused_moe import layer as factory
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
-from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig, RoutedScaleMode
+from vllm.model_executor.layers.fused_moe.config import RoutedScaleMode
 from vllm.model_executor.layers.fused_moe.router import base_router
 
 import ck_moe
@@ -18,6 +16,7 @@ from tests.plugin.bare_layer import (
     EXPERTS,
     TOP_K,
     LoadedLayer,
+    as_rank,
     assert_as_promised,
     build,
     inputs,
@@ -133,8 +132,7 @@ def test_each_expert_parallel_rank_computes_its_own_experts(monkeypatch, capture
     whole, (x, logits) = LoadedLayer.of(build()), inputs(5)
     total = torch.zeros_like(x, dtype=torch.float64)
     for rank in range(2):
-        parallel = dataclasses.replace(FusedMoEParallelConfig.make_no_parallel(), use_ep=True, ep_size=2, ep_rank=rank)
-        monkeypatch.setattr(factory, "make_parallel_config", lambda parallel=parallel, **_: parallel)
+        as_rank(monkeypatch, use_ep=True, ep_size=2, ep_rank=rank)
         layer = LoadedLayer.of(build(), {name: tensor.chunk(2)[rank] for name, tensor in whole.plain.items()})
         layer.runner.router.set_capture_fn(len if captured else None)
         total += layer(x, logits)

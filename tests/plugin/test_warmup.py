@@ -7,7 +7,8 @@ from vllm.v1.worker.workspace import current_workspace_manager
 
 from ck_moe import launch
 from tests.kernels.offline import H100
-from tests.plugin.bare_layer import LoadedLayer, build, inputs
+from tests.plugin.bare_layer import LoadedLayer, build, call, inputs, process, quant_config
+from tests.plugin.checkpoints import CASES
 from vllm_ck_moe import hooks, warmup
 
 MAX_TOKENS = 2048
@@ -47,17 +48,30 @@ def _workspace_bytes():
     return current_workspace_manager()._current_workspaces[0].numel()
 
 
-@pytest.mark.parametrize("captured", [False, True], ids=["fused", "ids-captured"])
-def test_the_profiling_run_prepares_every_token_count(launches, captured):
-    layer = _served_layer(captured)
-    layer(*inputs(MAX_TOKENS))
+def _assert_prepared_by_the_first_call(launches, runner, hidden):
+    call(runner, *inputs(MAX_TOKENS, hidden))
     compiled = _compilations(launches)
     current_workspace_manager().lock()
     launches.clear()
     for tokens in [*range(1, 70), 127, 128, 129, 255, 256, 257, 511, 512, 513, 1023, 1024, 1025, MAX_TOKENS - 1]:
-        layer(*inputs(tokens))
+        call(runner, *inputs(tokens, hidden))
     assert launches
     assert _compilations(launches) <= compiled
+
+
+@pytest.mark.parametrize("captured", [False, True], ids=["fused", "ids-captured"])
+def test_the_profiling_run_prepares_every_token_count(launches, captured):
+    _assert_prepared_by_the_first_call(launches, _served_layer(captured).runner, 64)
+
+
+@pytest.mark.parametrize("captured", [False, True], ids=["fused", "ids-captured"])
+@pytest.mark.parametrize("name", ["fp8-block", "int8", "awq", "mxfp4"])
+def test_it_does_so_for_quantized_layers(launches, name, captured):
+    runner = build(hidden=256, intermediate=128, quant_config=quant_config(CASES[name].quantizer.config))
+    process(runner)
+    runner.router.set_capture_fn(len if captured else None)
+    hooks.review(runner)
+    _assert_prepared_by_the_first_call(launches, runner, 256)
 
 
 def test_layers_that_are_alike_warm_up_once(launches):
