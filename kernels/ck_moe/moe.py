@@ -7,7 +7,8 @@ import torch
 from ck_moe.chain import CallFacts, Routes, launch_layer, scratch_bytes
 from ck_moe.epilogues import LayerRule
 from ck_moe.launch import FLOATS, dense, dense_or_none
-from ck_moe.plans import OneKernelPlan, Plan, Problem, find_fault
+from ck_moe.limits import find_fault
+from ck_moe.plans import OneKernelPlan, Plan, Problem
 from ck_moe.replay import run_chain
 from ck_moe.routing import MAX_TOP_K, Routing, RoutingRule
 from ck_moe.schedule import choose_plan, warmup_token_counts

@@ -7,7 +7,8 @@ import triton
 
 from ck_moe import rule_quantized
 from ck_moe.expected_load import Load
-from ck_moe.plans import GemmPlan, GroupedPlan, OneKernelPlan, Plan, Problem, find_fault
+from ck_moe.limits import find_fault
+from ck_moe.plans import GemmPlan, GroupedPlan, OneKernelPlan, Plan, Problem
 
 # Past this, the uneven finish of the one-kernel form's large blocks costs more than the launches that it saves.
 _ONE_KERNEL_BYTES = 400e6
@@ -36,7 +37,9 @@ def _unquantized(problem: Problem, load: Load) -> Iterator[Plan]:
         yield GroupedPlan(128, up, _hopper_gemm(problem, load, down_rows))
     # Room for the popular experts of skewed routing, whose weights a second tile would read again.
     tile = min(128, max(16, triton.next_power_of_2(round(2.5 * load.group))))
-    yield GroupedPlan(tile, *(_portable_gemm(problem, load, tile, rows) for rows in (up_rows, down_rows)))
+    yield GroupedPlan(
+        tile, _portable_gemm(problem, load, tile, up_rows), _portable_gemm(problem, load, tile, down_rows)
+    )
     for gemm in (GemmPlan(64, 64, stages=2), GemmPlan(64, 32, stages=2)):
         yield GroupedPlan(tile, gemm, gemm)
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import ck_moe_configs
-from ck_moe.plans import GemmPlan, GroupedPlan, OneKernelPlan, Plan, Problem, find_fault
+from ck_moe.limits import find_fault
+from ck_moe.plans import GemmPlan, GroupedPlan, OneKernelPlan, Plan, Problem
 
 VERSION = 1
 SHIPPED = Path(ck_moe_configs.__file__).parent

@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from ck_moe.plans import GemmPlan, GroupedPlan, OneKernelPlan, find_fault
+from ck_moe.limits import find_fault
+from ck_moe.plans import GemmPlan, GroupedPlan, OneKernelPlan
 from ck_moe.sort import ONE_LAUNCH_SLOTS
 
 SORT_EDGES = ONE_LAUNCH_SLOTS  # slot counts after which the sort changes kernel; past the last, it works in chunks

@@ -8,7 +8,7 @@ import torch
 
 import ck_moe
 from ck_moe import reference
-from ck_moe.plans import find_fault
+from ck_moe.limits import find_fault
 from tests.kernels import plans
 from tests.kernels.layers import assert_same_bits
 from tests.kernels.quantized_layers import ONE_OF_EACH, SCHEMES, QuantizedLayer, on_each_path, to_expert

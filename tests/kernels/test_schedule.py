@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 import ck_moe
 from ck_moe.launch import Device
 from ck_moe.layout import round_up
-from ck_moe.plans import OneKernelPlan, find_fault
+from ck_moe.limits import find_fault
+from ck_moe.plans import OneKernelPlan
 from tests.kernels import plans
 from tests.kernels.layers import around_switches, examples
 from tests.kernels.offline import TARGETS, MetaLayer, meta
