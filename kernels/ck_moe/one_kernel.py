@@ -96,7 +96,7 @@ def _expert_slice(
             partial, routing_weight[None, :], down_bias, part == 0, expert, outputs[:, None], DOWN, LAYER
         )
         inside = live[None, :] & below(outputs, DOWN.rows, PLAN.down_rows)[:, None]
-        store_results(targets[None, :] + outputs[:, None], partial, inside, PLAN.keep)
+        store_results(targets[None, :] + outputs[:, None], partial, inside, KEEP=True)
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -16,7 +16,7 @@ from ck_moe.layout import expert_matrix, prefetch_rows, swap_digits
 from ck_moe.limits import shared_memory
 from ck_moe.plans import OneKernelPlan, Problem
 from ck_moe.primitives import below, start_next_kernel, wait_for_inputs
-from ck_moe.slice_rings import end_rehearsal, feed, fill, multiply_step, rehearse, step_count, total, zeros
+from ck_moe.slice_rings import feed, fill, multiply_step, step_count, total, zeros
 from ck_moe.streaming import gate_and_up
 
 
@@ -87,7 +87,7 @@ def _multiply_down(
         adds_bias = index % SLICES == part  # the slices share the wait for it
         partial = finish_down(product, routing_weight[None, :], bias, adds_bias, expert, outputs, DOWN, LAYER)
         inside = (slot >= 0)[None, :] & below(first + line, DOWN.rows, PLAN.down_rows)
-        store_results(targets + first + line, partial, inside, PLAN.keep)
+        store_results(targets + first + line, partial, inside, KEEP=True)
 
 
 @gluon.jit
@@ -149,7 +149,7 @@ def one_kernel(
     # A warp for each token's logits; ready-made ids are few enough for every warp to hold 16 tokens' worth.
     ROUTES: gl.constexpr = gl.BlockedLayout([1, 1], [16, 2] if ROUTING is None else [1, 32], [PLAN.warps, 1], [1, 0])
     up_ring = (
-        allocate_barriers(2 * PLAN.up_stages + 1, 1),
+        allocate_barriers(2 * PLAN.up_stages, 1),
         up_blocks,
         allocate_blocks(up_blocks, UP_BLOCKS),
         up_scales,
@@ -173,8 +173,6 @@ def one_kernel(
     ROWS: gl.constexpr = PLAN.slice * UP.halves
     likely = tokens * LAYER.top_k >= 2 * LAYER.global_experts
     prefetch_rows(expert_matrix(w13, owner, UP), part * ROWS, likely, UP, ROWS, PLAN.prefetch)
-    if PLAN.rehearse:
-        rehearse(up_ring, UP, LAYER, PLAN)
     wait_for_inputs()
     start_next_kernel()
 
@@ -184,8 +182,6 @@ def one_kernel(
     place = gl.arange(0, TOP_K_BLOCK, gl.SliceLayout(0, ROUTES))[None, :]
     choice = read_routes(routes, router, token, column, place, tokens, ROUTING, LAYER)
     expert, mine, passes = find_expert(choice[0], expert_map, owner, token, place, tokens, LAYER)
-    if PLAN.rehearse:
-        end_rehearsal(up_ring)
     work = expert, part, passes
     operands = up_ring, down_ring, activated, up_bias, down_bias, parts
     routed = routes, router, choice, mine, token, place, tokens

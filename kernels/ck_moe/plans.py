@@ -52,8 +52,6 @@ class OneKernelPlan(CompileTime):
     prefetch: int = 0  # weights that a block requests into L2 before the routing is known; "hopper" only
     pipeline: str = "portable"  # plain Triton, or "hopper": Gluon with TMA
     feeders: bool = False  # whether warps of their own request the weights; "hopper" only
-    keep: bool = False  # whether to ask L2 to keep the partial outputs
-    rehearse: bool = False
 
 
 @dataclass(frozen=True)

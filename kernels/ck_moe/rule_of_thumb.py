@@ -13,7 +13,6 @@ from ck_moe.plans import GemmPlan, GroupedPlan, OneKernelPlan, Plan, Problem
 # Past this, the uneven finish of the one-kernel form's large blocks costs more than the launches that it saves.
 _ONE_KERNEL_BYTES = 400e6
 _SHORT_GROUP = 10  # tokens for each expert; below this the portable GEMM is the faster
-_MEMORY_BOUND_GROUP = 96
 
 
 def guess_plan(problem: Problem, tokens: int) -> Plan:
@@ -32,14 +31,13 @@ def _unquantized(problem: Problem, load: Load) -> Iterator[Plan]:
         yield from _one_kernel(problem, load)
     up_rows, down_rows = problem.intermediate * (1 + problem.gated), problem.hidden
     if load.group >= _SHORT_GROUP:
-        prefetch = 65536 if load.group <= _MEMORY_BOUND_GROUP else 0
+        prefetch = 65536 if load.memory_bound else 0
         up = replace(_hopper_gemm(problem, load, up_rows), prefetch=prefetch)
-        yield GroupedPlan(128, up, _hopper_gemm(problem, load, down_rows))
+        yield GroupedPlan(128, up, _hopper_gemm(problem, load, down_rows), keep=load.keep)
     # Room for the popular experts of skewed routing, whose weights a second tile would read again.
     tile = min(128, max(16, triton.next_power_of_2(round(2.5 * load.group))))
-    yield GroupedPlan(
-        tile, _portable_gemm(problem, load, tile, up_rows), _portable_gemm(problem, load, tile, down_rows)
-    )
+    up, down = (_portable_gemm(problem, load, tile, rows) for rows in (up_rows, down_rows))
+    yield GroupedPlan(tile, up, down, keep=load.keep)
     for gemm in (GemmPlan(64, 64, stages=2), GemmPlan(64, 32, stages=2)):
         yield GroupedPlan(tile, gemm, gemm)
 
@@ -73,8 +71,7 @@ def _one_kernel(problem: Problem, load: Load) -> Iterator[OneKernelPlan]:
 
 def _hopper_gemm(problem: Problem, load: Load, weight_rows: int) -> GemmPlan:
     blocks = triton.cdiv(weight_rows, 256)
-    waves = load.active_experts * max(1.0, load.group / 128 + 0.5) * blocks / problem.device.processors
-    memory_bound = load.group <= _MEMORY_BOUND_GROUP
+    waves, memory_bound = load.waves(blocks, problem.device.processors), load.memory_bound
     narrow = weight_rows <= 128 or waves < (8 if memory_bound else 2)  # finer work evens out the last wave
     band = 8 if blocks >= 12 and not memory_bound else 1
     return GemmPlan(128 if narrow else 256, 64, 6 if narrow else 4, blocks=1, band=band, pipeline="hopper")

@@ -45,13 +45,7 @@ def step_count(W: gl.constexpr, PLAN: gl.constexpr, IS_UP: gl.constexpr) -> gl.t
 
 @gluon.jit
 def _request(
-    ring: gl.tuple,
-    step: gl.tensor,
-    work: gl.tuple,
-    W: gl.constexpr,
-    PLAN: gl.constexpr,
-    IS_UP: gl.constexpr,
-    REHEARSAL: gl.constexpr = False,
+    ring: gl.tuple, step: gl.tensor, work: gl.tuple, W: gl.constexpr, PLAN: gl.constexpr, IS_UP: gl.constexpr
 ) -> None:
     STAGES: gl.constexpr = ring[0].shape[0] // 2
     BLOCKS: gl.constexpr = ring[2].shape[0] // STAGES
@@ -60,7 +54,7 @@ def _request(
     expert, first, index = work[0], work[1] * PLAN.slice, step % step_count(W, PLAN, IS_UP)
     row, k = first * W.halves if IS_UP else index * PLAN.down_rows, index * PLAN.up_depth if IS_UP else first
     stage = step % STAGES
-    arrived = ring[0].index(2 * STAGES if REHEARSAL else stage)
+    arrived = ring[0].index(stage)
     mbarrier.expect(arrived, BLOCKS * (block_bytes(ring[2].type) + SCALE_BYTES + TOKEN_BYTES))
     for i in gl.static_range(BLOCKS):
         load_weights(ring[1], expert, row, k + i * 64, arrived, ring[2].index(stage * BLOCKS + i), W)
@@ -68,17 +62,6 @@ def _request(
             load_scales(ring[3], expert, row, k, arrived, block_at(ring[4], stage), W)
         if IS_UP:
             tma.async_copy_global_to_shared(ring[5], [0, k + i * 64], arrived, ring[6].index(stage * BLOCKS + i))
-
-
-@gluon.jit
-def rehearse(ring: gl.tuple, UP: gl.constexpr, LAYER: gl.constexpr, PLAN: gl.constexpr) -> None:
-    """Request a stage of an expert past the last, which moves no weights but has TMA fetch its descriptors."""
-    _request(ring, gl.to_tensor(0), (gl.to_tensor(LAYER.experts), gl.to_tensor(0)), UP, PLAN, True, True)
-
-
-@gluon.jit
-def end_rehearsal(ring: gl.tuple) -> None:
-    mbarrier.wait(ring[0].index(ring[0].shape[0] - 1), 0)
 
 
 @gluon.jit
