@@ -2,10 +2,9 @@
 
 The feeder claims work and loads it: by TMA, or by cp.async where rows are gathered. Each of the two warpgroups that
 multiply has its own half of a stage's tokens or, where weights are decoded, of its weights.
-
-`ring` holds the stages of tokens, weights, token scales and weight scales, the barriers `filled` and `freed`, and the
-notes that announce work.
 """
+
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -18,6 +17,26 @@ from ck_moe.primitives import below, wait_for_inputs
 from ck_moe.tile_walk import load_work
 
 _SCALAR = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+
+
+class Ring(NamedTuple):
+    """Shared memory, by stage. The scales are None where the GEMM has none."""
+
+    tokens: Any
+    weights: Any
+    token_scales: Any
+    weight_scales: Any
+    filled: Any
+    freed: Any
+    notes: Any  # they announce work
+
+
+class Sources(NamedTuple):
+    inputs: Any  # a pointer where rows are gathered, and otherwise a descriptor
+    weight_tiles: Any
+    input_scales: Any
+    scale_tiles: Any
+    weights: Any  # a pointer, for prefetching
 
 
 @gluon.constexpr_function
@@ -46,27 +65,27 @@ def _read(notes: gl.shared_memory_descriptor, stage: gl.tensor, FIELD: gl.conste
 
 
 @gluon.jit
-def await_stage(ring: gl.tuple, stage: gl.tensor, phase: gl.tensor) -> None:
-    mbarrier.wait(ring[4].index(stage), phase)
+def await_stage(ring: Ring, stage: gl.tensor, phase: gl.tensor) -> None:
+    mbarrier.wait(ring.filled.index(stage), phase)
 
 
 @gluon.jit
-def await_work(ring: gl.tuple, stage: gl.tensor, phase: gl.tensor) -> gl.tuple:
+def await_work(ring: Ring, stage: gl.tensor, phase: gl.tensor) -> gl.tuple:
     """Expert, first sorted slot, slot count and weight block. A count of 0 ends the kernel."""
     await_stage(ring, stage, phase)
-    notes = ring[6]
+    notes = ring.notes
     return _read(notes, stage, 0), _read(notes, stage, 1), _read(notes, stage, 2), _read(notes, stage, 3)
 
 
 @gluon.jit
-def release_previous(ring: gl.tuple, stage: gl.tensor, wanted: gl.tensor) -> None:
-    freed = ring[5]
+def release_previous(ring: Ring, stage: gl.tensor, wanted: gl.tensor) -> None:
+    freed = ring.freed
     sync_warps()  # one thread signals for four warps, which must all be done with the stage
     mbarrier.arrive(freed.index(gl.where(stage == 0, freed.shape[0], stage) - 1), pred=wanted)
 
 
 @gluon.jit
-def skip_work(ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, W: gl.constexpr, PLAN: gl.constexpr) -> gl.tuple:
+def skip_work(ring: Ring, stage: gl.tensor, phase: gl.tensor, W: gl.constexpr, PLAN: gl.constexpr) -> gl.tuple:
     for _ in range(0, W.depth, PLAN.depth):
         await_stage(ring, stage, phase)
         stage, phase = advance(stage, phase, PLAN.stages)
@@ -82,19 +101,18 @@ def _input_rows(slots: gl.tensor, start: gl.tensor, count: gl.tensor, line: gl.t
 
 @gluon.jit
 def feed(
-    ring: gl.tuple, sources: gl.tuple, order: gl.tuple, W: gl.constexpr, PLAN: gl.constexpr, GEMM: gl.constexpr
+    ring: Ring, sources: Sources, order: gl.tuple, W: gl.constexpr, PLAN: gl.constexpr, GEMM: gl.constexpr
 ) -> None:
-    token_stages, weight_stages, filled, freed, notes = ring[0], ring[1], ring[4], ring[5], ring[6]
-    inputs, weights = sources[0], sources[1]
+    inputs, filled, freed = sources.inputs, ring.filled, ring.freed
     slots, tiles, live_tiles, claimed = order
-    TOKENS: gl.constexpr = token_stages.shape[1]
+    TOKENS: gl.constexpr = ring.tokens.shape[1]
     TOKEN_PIECES: gl.constexpr = GEMM.tile // TOKENS
     WEIGHT_PIECES: gl.constexpr = 2 // TOKEN_PIECES
     GATHERS: gl.constexpr = GEMM.is_up or GEMM.decodes
-    LAYOUT: gl.constexpr = rows_layout(PLAN.depth, token_stages.dtype.primitive_bitwidth)
-    SCALE_BYTES: gl.constexpr = block_bytes(ring[3].type) if W.packed else 0
-    BYTES: gl.constexpr = WEIGHT_PIECES * (block_bytes(weight_stages.type) + SCALE_BYTES)
-    HALF_BYTES: gl.constexpr = block_bytes(token_stages.type)
+    LAYOUT: gl.constexpr = rows_layout(PLAN.depth, ring.tokens.dtype.primitive_bitwidth)
+    SCALE_BYTES: gl.constexpr = block_bytes(ring.weight_scales.type) if W.packed else 0
+    BYTES: gl.constexpr = WEIGHT_PIECES * (block_bytes(ring.weights.type) + SCALE_BYTES)
+    HALF_BYTES: gl.constexpr = block_bytes(ring.tokens.type)
     # Work is claimed as late as its latency allows: blocks that share weights then run together and meet in L2.
     CLAIM_AT: gl.constexpr = max(0, (W.depth - 1) // PLAN.depth - 1) * PLAN.depth
     line = gl.arange(0, TOKENS, gl.SliceLayout(1, LAYOUT))[:, None]
@@ -105,7 +123,7 @@ def feed(
     work = load_work(tiles, tile_count, gl.program_id(0), W, PLAN)
     if not GEMM.is_up:  # up lets it start only once the sort is done, so nothing but its input needs the wait
         prefetch_rows(
-            expert_matrix(sources[4], work[0], W), work[3] * PLAN.rows, work[2] > 0, W, PLAN.rows, PLAN.prefetch
+            expert_matrix(sources.weights, work[0], W), work[3] * PLAN.rows, work[2] > 0, W, PLAN.rows, PLAN.prefetch
         )
         wait_for_inputs()
     while work[2] > 0:
@@ -116,11 +134,11 @@ def feed(
             if TOKEN_PIECES == 2:
                 second = inputs + _input_rows(slots, start, count, line + TOKENS, GEMM) * GEMM.input_width + across
         if GEMM.quantized:
-            token_scales = sources[2] + _input_rows(slots, start, count, token, GEMM) * W.panels
+            token_scales = sources.input_scales + _input_rows(slots, start, count, token, GEMM) * W.panels
         for k in range(0, W.depth, PLAN.depth):
             mbarrier.wait(freed.index(stage), phase)
             if k == 0:
-                _post(notes, stage, (expert, start, count, block))
+                _post(ring.notes, stage, (expert, start, count, block))
             arrived = filled.index(stage)
             if GATHERS:
                 mbarrier.expect(arrived, BYTES)
@@ -129,23 +147,25 @@ def feed(
                 mbarrier.expect(arrived, BYTES + 2 * HALF_BYTES, pred=both)
             for piece in gl.static_range(WEIGHT_PIECES):
                 row, index = block * PLAN.rows + piece * PLAN.rows // 2, WEIGHT_PIECES * stage + piece
-                load_weights(weights, expert, row, k, arrived, weight_stages.index(index), W)
+                load_weights(sources.weight_tiles, expert, row, k, arrived, ring.weights.index(index), W)
                 if W.packed:
-                    load_scales(sources[3], expert, row, k, arrived, block_at(ring[3], index), W)
-            tokens = token_stages.index(TOKEN_PIECES * stage)
+                    load_scales(sources.scale_tiles, expert, row, k, arrived, block_at(ring.weight_scales, index), W)
+            tokens = ring.tokens.index(TOKEN_PIECES * stage)
             if GATHERS:
                 inside = below(k + across, GEMM.input_width, PLAN.depth)
                 async_copy.async_copy_global_to_shared(tokens, first + k, inside & (line < count))
                 if TOKEN_PIECES == 2:
                     if both:
-                        rest = token_stages.index(2 * stage + 1)
+                        rest = ring.tokens.index(2 * stage + 1)
                         async_copy.async_copy_global_to_shared(rest, second + k, inside & (line + TOKENS < count))
             else:
-                rest = token_stages.index(2 * stage + 1)
+                rest = ring.tokens.index(2 * stage + 1)
                 tma.async_copy_global_to_shared(inputs, [start, k], arrived, tokens)
                 tma.async_copy_global_to_shared(inputs, [start + TOKENS, k], arrived, rest, pred=both)
             if GEMM.quantized:
-                async_copy.async_copy_global_to_shared(ring[2].index(stage), token_scales + k // W.panel, token < count)
+                async_copy.async_copy_global_to_shared(
+                    ring.token_scales.index(stage), token_scales + k // W.panel, token < count
+                )
             if GATHERS or GEMM.quantized:
                 async_copy.mbarrier_arrive(arrived, increment_count=False)
             stage, phase = advance(stage, phase, PLAN.stages)
@@ -153,5 +173,5 @@ def feed(
                 claim = gl.num_programs(0) + gl.atomic_add(claimed, 1, sem="relaxed")
                 work = load_work(tiles, tile_count, claim, W, PLAN)
     mbarrier.wait(freed.index(stage), phase)
-    _post(notes, stage, work)
+    _post(ring.notes, stage, work)
     mbarrier.arrive(filled.index(stage), count=fill_arrivals(GEMM.is_up, W.packed))

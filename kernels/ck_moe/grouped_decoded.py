@@ -10,9 +10,9 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from ck_moe.decoding_hopper import multiply_decoded, sync_product
 from ck_moe.epilogues import finish_down, finish_up, load_routing_weights
-from ck_moe.feeder import advance, await_stage, await_work, release_previous
+from ck_moe.feeder import Ring, advance, await_stage, await_work, release_previous
 from ck_moe.fragments import rows_layout
-from ck_moe.grouped_direct import output_rows, store_rows
+from ck_moe.grouped_output import Targets, output_rows, store_rows
 from ck_moe.hopper import block_at
 from ck_moe.streaming import gate_and_up
 
@@ -21,8 +21,8 @@ _SYNC_TOKENS = gl.constexpr(16)  # up to this many take mma.sync
 
 @gluon.jit
 def _multiply_tile(
-    ring: gl.tuple,
-    targets: gl.tuple,
+    ring: Ring,
+    targets: Targets,
     work: gl.tuple,
     position: gl.tuple,
     W: gl.constexpr,
@@ -47,8 +47,8 @@ def _multiply_tile(
         await_stage(ring, stage, phase)
         if not SYNC:
             hopper.fence_async_shared()  # cp.async writes are not ordered with wgmma's reads
-        mine, tokens = 2 * stage + HALF, ring[0].index(stage).slice(0, TOKENS)
-        product = multiply_decoded(product, ring[1].index(mine), block_at(ring[3], mine), tokens, W)
+        mine, tokens = 2 * stage + HALF, ring.tokens.index(stage).slice(0, TOKENS)
+        product = multiply_decoded(product, ring.weights.index(mine), block_at(ring.weight_scales, mine), tokens, W)
         stage, phase = advance(stage, phase, PLAN.stages)
         release_previous(ring, stage, True)
 
@@ -56,20 +56,20 @@ def _multiply_tile(
     first = (2 * block + HALF) * OUTPUTS
     outputs = first + gl.arange(0, OUTPUTS, gl.SliceLayout(1, gate.type.layout))[:, None]
     line = gl.arange(0, TOKENS, gl.SliceLayout(0, gate.type.layout))[None, :]
-    routing_weight = load_routing_weights(targets[5], start + line, line < count)
+    routing_weight = load_routing_weights(targets.routing_weights, start + line, line < count)
     if GEMM.is_up:
-        result = finish_up(gate, up, routing_weight, targets[0], expert, outputs, W, LAYER)
+        result = finish_up(gate, up, routing_weight, targets.bias, expert, outputs, W, LAYER)
     else:
-        result = finish_down(gate, routing_weight, targets[0], True, expert, outputs, W, LAYER)
+        result = finish_down(gate, routing_weight, targets.bias, True, expert, outputs, W, LAYER)
     by_token = gl.convert_layout(result.to(W.operand).permute(1, 0), LAYOUT)
-    store_rows(targets[2], by_token, row, first, gl.arange(0, OUTPUTS, gl.SliceLayout(0, LAYOUT))[None, :], True, GEMM)
+    store_rows(targets.out, by_token, row, first, gl.arange(0, OUTPUTS, gl.SliceLayout(0, LAYOUT))[None, :], True, GEMM)
     return stage, phase
 
 
 @gluon.jit
 def decode_and_multiply(
-    ring: gl.tuple,
-    targets: gl.tuple,
+    ring: Ring,
+    targets: Targets,
     W: gl.constexpr,
     LAYER: gl.constexpr,
     PLAN: gl.constexpr,

@@ -1,42 +1,19 @@
 """The Hopper grouped GEMM's multiplying warpgroups, when tokens and weights have one type that wgmma reads.
 
 Tokens are the MMA's rows, half a tile for each warpgroup, so a short tile leaves one idle and costs about half.
-`targets` holds the bias, the next GEMM's smoothing, the output and its scales, the sorted slots and routing weights.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from ck_moe.epilogues import finish_down, finish_up, load_routing_weights, store_results
-from ck_moe.feeder import advance, await_stage, await_work, release_previous, skip_work
+from ck_moe.epilogues import finish_down, finish_up, load_routing_weights
+from ck_moe.feeder import Ring, advance, await_stage, await_work, release_previous, skip_work
 from ck_moe.fragments import outputs_layout
+from ck_moe.grouped_output import Targets, output_rows, store_rows
 from ck_moe.hopper import block_at
 from ck_moe.layout import swap_digits
-from ck_moe.primitives import below
 from ck_moe.quantize import quantize, smooth, store_scales
-
-
-@gluon.jit
-def output_rows(targets: gl.tuple, work: gl.tuple, line: gl.tensor, GEMM: gl.constexpr) -> gl.tensor:
-    """-1 past the end of the tile."""
-    place, live = work[1] + line, line < work[2]
-    return gl.where(live, place, -1) if GEMM.is_up else gl.load(targets[4] + place, live, -1)
-
-
-@gluon.jit
-def store_rows(
-    out: gl.tensor,
-    values: gl.tensor,
-    row: gl.tensor,
-    first: gl.tensor,
-    column: gl.tensor,
-    wanted: gl.tensor,
-    GEMM: gl.constexpr,
-) -> None:
-    BLOCK: gl.constexpr = values.shape[1] * (2 if GEMM.decodes else 1)  # both warpgroups' columns
-    inside = (row >= 0) & below(first + column, GEMM.output_width, BLOCK) & wanted
-    store_results(out + (row.to(gl.int64) * GEMM.output_width + first) + column, values, inside, GEMM.keep)
 
 
 @gluon.jit
@@ -73,8 +50,8 @@ def _finish(
 
 @gluon.jit
 def multiply_16_bits(
-    ring: gl.tuple,
-    targets: gl.tuple,
+    ring: Ring,
+    targets: Targets,
     W: gl.constexpr,
     LAYER: gl.constexpr,
     PLAN: gl.constexpr,
@@ -82,7 +59,7 @@ def multiply_16_bits(
     HALF: gl.constexpr,
 ) -> None:
     """A tile's results wait in registers, and are stored while the next tile is multiplied."""
-    token_stages, weight_stages, out = ring[0], ring[1], targets[2]
+    out = targets.out
     TOKENS: gl.constexpr = GEMM.tile // 2
     OUTPUTS: gl.constexpr = PLAN.rows // W.halves
     STEPS: gl.constexpr = (W.depth + PLAN.depth - 1) // PLAN.depth
@@ -100,14 +77,14 @@ def multiply_16_bits(
         expert, start, count, block = work
         if count > HALF * TOKENS:
             row = output_rows(targets, work, line, GEMM)
-            routing_weight = load_routing_weights(targets[5], start + line, line < count)
+            routing_weight = load_routing_weights(targets.routing_weights, start + line, line < count)
             product = hopper.warpgroup_mma_init(gl.zeros((TOKENS, PLAN.rows), gl.float32, MMA))
             for step in range(STEPS):
                 await_stage(ring, stage, phase)
                 if GEMM.is_up:
                     hopper.fence_async_shared()  # cp.async writes are not ordered with wgmma's reads
                 store_rows(out, held, held_row, held_first, column, column // STORED_PER_STEP == step, GEMM)
-                operands = token_stages.index(2 * stage + HALF), weight_stages.index(stage).permute((1, 0))
+                operands = ring.tokens.index(2 * stage + HALF), ring.weights.index(stage).permute((1, 0))
                 product = hopper.warpgroup_mma(operands[0], operands[1], product, use_acc=step > 0, is_async=True)
                 product = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, (product,)))
                 release_previous(ring, stage, step > 0)
@@ -115,7 +92,7 @@ def multiply_16_bits(
             total = hopper.warpgroup_mma_wait(0, (product,))
             release_previous(ring, stage, True)
             held_row, held_first = row, block * OUTPUTS
-            result = _finish(total, routing_weight, targets[0], expert, held_first + column, W, LAYER, GEMM)
+            result = _finish(total, routing_weight, targets.bias, expert, held_first + column, W, LAYER, GEMM)
             held = result.to(out.dtype.element_ty)
         else:
             stage, phase = skip_work(ring, stage, phase, W, PLAN)
@@ -125,13 +102,13 @@ def multiply_16_bits(
 
 @gluon.jit
 def _scale_columns(
-    values: gl.tensor, ring: gl.tuple, stage: gl.tensor, PIECE: gl.constexpr, COUNT: gl.constexpr, W: gl.constexpr
+    values: gl.tensor, ring: Ring, stage: gl.tensor, PIECE: gl.constexpr, COUNT: gl.constexpr, W: gl.constexpr
 ) -> gl.tensor:
     """[tokens, 128 stored rows] times the first COUNT of their scales, repeated as often as it takes."""
     TOKENS: gl.constexpr = values.shape[0]
     runs = values.reshape(TOKENS, 128 // W.scale_rows // COUNT, COUNT, W.scale_rows).permute(0, 1, 3, 2)
     flat = runs.reshape(1, TOKENS * 128 // COUNT, COUNT)
-    scales = block_at(ring[3], stage).slice(PIECE * 128 // W.scale_rows, COUNT, 2).load(flat.type.layout)
+    scales = block_at(ring.weight_scales, stage).slice(PIECE * 128 // W.scale_rows, COUNT, 2).load(flat.type.layout)
     scaled = (flat * scales).reshape(runs.shape).permute(0, 1, 3, 2).reshape(values.shape)
     return gl.convert_layout(scaled, values.type.layout, assert_trivial=True)
 
@@ -139,7 +116,7 @@ def _scale_columns(
 @gluon.jit
 def _add_step(
     total: gl.tensor,
-    ring: gl.tuple,
+    ring: Ring,
     stage: gl.tensor,
     token_scale: gl.tensor,
     PIECE: gl.constexpr,
@@ -147,7 +124,7 @@ def _add_step(
     W: gl.constexpr,
 ) -> gl.tensor:
     """128 stored rows at a time leave registers for the fp32 sum; the tensor core's own fp8 sums are coarser."""
-    tokens, weights = ring[0].index(2 * stage + HALF), ring[1].index(stage).slice(128 * PIECE, 128)
+    tokens, weights = ring.tokens.index(2 * stage + HALF), ring.weights.index(stage).slice(128 * PIECE, 128)
     MMA: gl.constexpr = total.type.layout
     partial = gl.zeros(total.shape, gl.int32 if tokens.dtype.is_int() else gl.float32, MMA)
     running = hopper.warpgroup_mma(tokens, weights.permute((1, 0)), partial, use_acc=False, is_async=True)
@@ -162,8 +139,8 @@ def _add_step(
 
 @gluon.jit
 def multiply_8_bits(
-    ring: gl.tuple,
-    targets: gl.tuple,
+    ring: Ring,
+    targets: Targets,
     W: gl.constexpr,
     LAYER: gl.constexpr,
     PLAN: gl.constexpr,
@@ -171,7 +148,7 @@ def multiply_8_bits(
     HALF: gl.constexpr,
 ) -> None:
     """Results leave in `swap_digits` order, which is what the down GEMM reads and `combine` undoes."""
-    out = targets[2]
+    out = targets.out
     TOKENS: gl.constexpr = GEMM.tile // 2
     OUTPUTS: gl.constexpr = PLAN.rows // W.halves
     STEPS: gl.constexpr = (W.depth + PLAN.depth - 1) // PLAN.depth
@@ -192,7 +169,9 @@ def multiply_8_bits(
                 await_stage(ring, stage, phase)
                 if GEMM.is_up:
                     hopper.fence_async_shared()  # cp.async writes are not ordered with wgmma's reads
-                token_scale = ring[2].index(stage).slice(HALF * TOKENS, TOKENS).load(gl.SliceLayout(1, MMA))[:, None]
+                token_scale = (
+                    ring.token_scales.index(stage).slice(HALF * TOKENS, TOKENS).load(gl.SliceLayout(1, MMA))[:, None]
+                )
                 left = _add_step(left, ring, stage, token_scale, 0, HALF, W)
                 if PLAN.rows == 256:
                     await_stage(ring, stage, phase)  # passes at once, but ptxas moves no sums across it
@@ -208,15 +187,15 @@ def multiply_8_bits(
 
             total = gl.join(left, right).permute(0, 2, 1).reshape(TOKENS, 256) if PLAN.rows == 256 else left
             outputs = block * OUTPUTS + swap_digits(column)
-            routing_weight = load_routing_weights(targets[5], start + line, line < count)
-            result = _finish(total, routing_weight, targets[0], expert, outputs, W, LAYER, GEMM)
+            routing_weight = load_routing_weights(targets.routing_weights, start + line, line < count)
+            result = _finish(total, routing_weight, targets.bias, expert, outputs, W, LAYER, GEMM)
             if GEMM.is_up:
-                result = smooth(result, targets[1], expert, outputs, W.rows)
+                result = smooth(result, targets.smoothing, expert, outputs, W.rows)
                 codes, scales = quantize(result, out.dtype.element_ty, GEMM.output_panel)
                 SCALES: gl.constexpr = scales.type.layout
                 scale_row = gl.convert_layout(gl.max(row, 1), gl.SliceLayout(1, SCALES))[:, None].to(gl.int64)
                 across = gl.arange(0, scales.shape[1], gl.SliceLayout(0, SCALES))
-                store_scales(targets[3], scales, scale_row, scale_row >= 0, block, across, GEMM)
+                store_scales(targets.scales, scales, scale_row, scale_row >= 0, block, across, GEMM)
                 result = gl.convert_layout(codes, LAYOUT, assert_trivial=True)
             store_rows(out, result, row, block * OUTPUTS, column, True, GEMM)
         else:

@@ -11,10 +11,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from ck_moe.feeder import feed, fill_arrivals
+from ck_moe.feeder import Ring, Sources, feed, fill_arrivals
 from ck_moe.gemm_rule import GemmRule
 from ck_moe.grouped_decoded import decode_and_multiply
 from ck_moe.grouped_direct import multiply_8_bits, multiply_16_bits
+from ck_moe.grouped_output import Targets
 from ck_moe.hopper import allocate_barriers, allocate_blocks, describe_packed, describe_rows, describe_scales
 from ck_moe.layout import expert_matrix, prefetch_rows
 from ck_moe.packed import PackedLayout
@@ -47,8 +48,8 @@ def registers(plan: GemmPlan, gemm: GemmRule) -> tuple[int, int]:
 
 @gluon.jit
 def _multiply(
-    ring: gl.tuple,
-    targets: gl.tuple,
+    ring: Ring,
+    targets: Targets,
     W: gl.constexpr,
     LAYER: gl.constexpr,
     PLAN: gl.constexpr,
@@ -91,7 +92,7 @@ def grouped_kernel(
     TOKEN_SHAPE: gl.constexpr = [TOKEN_PIECES * PLAN.stages, GEMM.tile // TOKEN_PIECES, PLAN.depth]
     TOKEN_LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 16, 2) if GEMM.decodes else weight_tiles.layout
     FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    ring = (
+    ring = Ring(
         gl.allocate_shared_memory(W.operand if GEMM.decodes else weight_tiles.dtype, TOKEN_SHAPE, TOKEN_LAYOUT),
         allocate_blocks(weight_tiles, WEIGHT_PIECES * PLAN.stages),
         gl.allocate_shared_memory(gl.float32, [PLAN.stages, GEMM.tile], FLAT) if GEMM.quantized else input_scales,
@@ -108,11 +109,9 @@ def grouped_kernel(
         prefetch_rows(expert_matrix(weights, guess, W), row, guess < LAYER.experts, W, PLAN.rows, PLAN.prefetch)
         wait_for_inputs()
     start_next_kernel()
-    sources, order = (
-        (inputs, weight_tiles, input_scales, scale_tiles, weights),
-        (slots, tiles, live_tiles, claimed + GEMM.is_up),
-    )
-    targets = bias, out_smoothing, out, out_scales, slots, routing_weights
+    sources = Sources(inputs, weight_tiles, input_scales, scale_tiles, weights)
+    order = slots, tiles, live_tiles, claimed + GEMM.is_up
+    targets = Targets(bias, out_smoothing, out, out_scales, slots, routing_weights)
     gl.warp_specialize(
         [
             (_multiply, (ring, targets, W, LAYER, PLAN, GEMM, gl.constexpr(0))),

@@ -4,6 +4,8 @@ TMA fills two rings of shared memory, one for each GEMM, the moment the expert i
 them. Partial outputs go from the accumulators straight to memory, and so stay in the weights' stored row order.
 """
 
+from typing import Any, NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -16,8 +18,26 @@ from ck_moe.layout import expert_matrix, prefetch_rows, swap_digits
 from ck_moe.limits import shared_memory
 from ck_moe.plans import OneKernelPlan, Problem
 from ck_moe.primitives import below, start_next_kernel, wait_for_inputs
-from ck_moe.slice_rings import feed, fill, multiply_step, step_count, total, zeros
+from ck_moe.slice_rings import SliceRing, feed, fill, multiply_step, step_count, total, zeros
 from ck_moe.streaming import gate_and_up
+
+
+class _Gemm(NamedTuple):
+    ring: SliceRing
+    bias: Any
+    out: Any  # up's is the activations in shared memory, and down's the partial outputs
+
+
+class _Routed(NamedTuple):
+    """What the routing leaves for `read_weights` and `take_slots`."""
+
+    routes: Any
+    router: Any
+    choice: Any
+    mine: Any
+    token: Any
+    place: Any
+    tokens: Any
 
 
 def options(plan: OneKernelPlan, problem: Problem) -> dict[str, int]:
@@ -55,7 +75,7 @@ def _activate(
 
 
 @gluon.jit
-def _multiply_up(ring: gl.tuple, work: gl.tuple, turn: gl.tensor, UP: gl.constexpr, PLAN: gl.constexpr) -> gl.tensor:
+def _multiply_up(ring: SliceRing, work: gl.tuple, turn: gl.tensor, UP: gl.constexpr, PLAN: gl.constexpr) -> gl.tensor:
     product, steps = zeros(PLAN.slice * UP.halves, PLAN.up_depth, UP, PLAN), step_count(UP, PLAN, True)
     for step in range(turn * steps, (turn + 1) * steps):
         product = multiply_step(product, ring, step, work, None, UP, PLAN)
@@ -64,12 +84,10 @@ def _multiply_up(ring: gl.tuple, work: gl.tuple, turn: gl.tensor, UP: gl.constex
 
 @gluon.jit
 def _multiply_down(
-    ring: gl.tuple,
+    down: _Gemm,
     work: gl.tuple,
     turn: gl.tensor,
     activated: gl.shared_memory_descriptor,
-    bias: gl.tensor,
-    parts: gl.tensor,
     slot: gl.tensor,
     routing_weight: gl.tensor,
     DOWN: gl.constexpr,
@@ -78,22 +96,23 @@ def _multiply_down(
 ) -> None:
     SLICES: gl.constexpr = slice_count(DOWN.depth, PLAN.slice)
     expert, part, steps = work[0], work[1], step_count(DOWN, PLAN, False)
-    targets = parts + (slot * SLICES + part).to(gl.int64)[None, :] * DOWN.rows
+    targets = down.out + (slot * SLICES + part).to(gl.int64)[None, :] * DOWN.rows
     line = gl.arange(0, PLAN.down_rows, gl.SliceLayout(1, slot.type.layout.parent))[:, None]
     for index in range(steps):
         product, first = zeros(PLAN.down_rows, PLAN.slice, DOWN, PLAN), index * PLAN.down_rows
-        product = total(multiply_step(product, ring, turn * steps + index, work, activated, DOWN, PLAN), DOWN)
+        product = total(multiply_step(product, down.ring, turn * steps + index, work, activated, DOWN, PLAN), DOWN)
         outputs = first + (line if DOWN.packed else swap_digits(line))
         adds_bias = index % SLICES == part  # the slices share the wait for it
-        partial = finish_down(product, routing_weight[None, :], bias, adds_bias, expert, outputs, DOWN, LAYER)
+        partial = finish_down(product, routing_weight[None, :], down.bias, adds_bias, expert, outputs, DOWN, LAYER)
         inside = (slot >= 0)[None, :] & below(first + line, DOWN.rows, PLAN.down_rows)
         store_results(targets + first + line, partial, inside, KEEP=True)
 
 
 @gluon.jit
 def _compute(
-    operands: gl.tuple,
-    routed: gl.tuple,
+    up: _Gemm,
+    down: _Gemm,
+    routed: _Routed,
     work: gl.tuple,
     ROUTING: gl.constexpr,
     UP: gl.constexpr,
@@ -101,21 +120,20 @@ def _compute(
     LAYER: gl.constexpr,
     PLAN: gl.constexpr,
 ) -> None:
-    """`operands` and `routed` are put together in `one_kernel`."""
     expert, part, passes = work
-    activated, parts, mine, token, place = operands[2], operands[5], routed[3], routed[4], routed[5]
-    prefetch_bias(operands[3], expert, (part == 0) & (passes > 0), UP)
-    prefetch_bias(operands[4], expert, (part == 0) & (passes > 0), DOWN)
-    weights = read_weights(routed[0], routed[1], routed[2], token, place, routed[6], ROUTING, LAYER)
+    mine, token, place = routed.mine, routed.token, routed.place
+    prefetch_bias(up.bias, expert, (part == 0) & (passes > 0), UP)
+    prefetch_bias(down.bias, expert, (part == 0) & (passes > 0), DOWN)
+    weights = read_weights(routed.routes, routed.router, routed.choice, token, place, routed.tokens, ROUTING, LAYER)
     PARTIAL: gl.constexpr = total(zeros(PLAN.down_rows, PLAN.slice, DOWN, PLAN), DOWN).type.layout
     for turn in range(passes):
         tile = gl.arange(0, PLAN.tokens, gl.SliceLayout(0, PARTIAL))
         slot, routing_weight, mine = take_slots(mine, weights, token, place, tile, LAYER)
-        product = _multiply_up(operands[0], work, turn, UP, PLAN)
-        activated.store(_activate(product, routing_weight, operands[3], work, UP, LAYER, PLAN).to(activated.dtype))
+        product = _multiply_up(up.ring, work, turn, UP, PLAN)
+        up.out.store(_activate(product, routing_weight, up.bias, work, UP, LAYER, PLAN).to(up.out.dtype))
         hopper.fence_async_shared()
         sync_warps()
-        _multiply_down(operands[1], work, turn, activated, operands[4], parts, slot, routing_weight, DOWN, LAYER, PLAN)
+        _multiply_down(down, work, turn, up.out, slot, routing_weight, DOWN, LAYER, PLAN)
 
 
 @gluon.jit(do_not_specialize=["tokens"])
@@ -148,7 +166,7 @@ def one_kernel(
     DOWN_BLOCKS: gl.constexpr = PLAN.down_stages * (1 if DOWN.packed else (PLAN.slice + 63) // 64)
     # A warp for each token's logits; ready-made ids are few enough for every warp to hold 16 tokens' worth.
     ROUTES: gl.constexpr = gl.BlockedLayout([1, 1], [16, 2] if ROUTING is None else [1, 32], [PLAN.warps, 1], [1, 0])
-    up_ring = (
+    up_ring = SliceRing(
         allocate_barriers(2 * PLAN.up_stages, 1),
         up_blocks,
         allocate_blocks(up_blocks, UP_BLOCKS),
@@ -157,12 +175,14 @@ def one_kernel(
         x,
         allocate_blocks(x, UP_BLOCKS),
     )
-    down_ring = (
+    down_ring = SliceRing(
         allocate_barriers(2 * PLAN.down_stages, 1),
         down_blocks,
         allocate_blocks(down_blocks, DOWN_BLOCKS),
         down_scales,
         allocate_blocks(down_scales, DOWN_BLOCKS) if DOWN.packed else down_scales,
+        None,
+        None,
     )
     ACTIVATED: gl.constexpr = gl.NVMMASharedLayout(min(128, 2 * PLAN.slice), 16, 2)
     activated = gl.allocate_shared_memory(x.dtype, [PLAN.tokens, PLAN.slice], ACTIVATED)
@@ -183,13 +203,13 @@ def one_kernel(
     choice = read_routes(routes, router, token, column, place, tokens, ROUTING, LAYER)
     expert, mine, passes = find_expert(choice[0], expert_map, owner, token, place, tokens, LAYER)
     work = expert, part, passes
-    operands = up_ring, down_ring, activated, up_bias, down_bias, parts
-    routed = routes, router, choice, mine, token, place, tokens
+    up, down = _Gemm(up_ring, up_bias, activated), _Gemm(down_ring, down_bias, parts)
+    routed = _Routed(routes, router, choice, mine, token, place, tokens)
     if PLAN.feeders:
         sync_warps()  # Triton passes the feeders their arguments where slower warps may still be reading the routing
         gl.warp_specialize(
             [
-                (_compute, (operands, routed, work, ROUTING, UP, DOWN, LAYER, PLAN)),
+                (_compute, (up, down, routed, work, ROUTING, UP, DOWN, LAYER, PLAN)),
                 (feed, (up_ring, work, UP, PLAN, gl.constexpr(True))),
                 (feed, (down_ring, work, DOWN, PLAN, gl.constexpr(False))),
             ],
@@ -199,4 +219,4 @@ def one_kernel(
     else:
         fill(up_ring, work, UP, PLAN, True)
         fill(down_ring, work, DOWN, PLAN, False)
-        _compute(operands, routed, work, ROUTING, UP, DOWN, LAYER, PLAN)
+        _compute(up, down, routed, work, ROUTING, UP, DOWN, LAYER, PLAN)

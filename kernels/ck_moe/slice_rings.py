@@ -1,12 +1,12 @@
 """The two rings of shared memory through which a block of the Hopper one-kernel form streams its slice.
 
-A ring holds its barriers (for each stage `filled`, then for each `freed`), then a descriptor and its blocks for the
-weights, for their scales, and in up's for x. 16-bit weights come in blocks of 64 columns for wgmma; quantized ones in a
-block for each stage, and are decoded.
+16-bit weights come in blocks of 64 columns for wgmma; quantized ones in a block for each stage, and are decoded.
 
 `work` is the expert, the slice and the number of passes. Steps count on from one pass to the next, so that each
 barrier's phase follows from the step.
 """
+
+from typing import Any, NamedTuple
 
 import torch
 from triton.experimental import gluon
@@ -21,6 +21,18 @@ from ck_moe.layout import PANEL
 from ck_moe.packed import PackedLayout
 from ck_moe.plans import OneKernelPlan
 from ck_moe.weights import Experts, Layout, Matrices
+
+
+class SliceRing(NamedTuple):
+    """Each descriptor with its blocks. Only quantized weights have scales, and only up has tokens."""
+
+    barriers: Any  # for each stage `filled`, then for each `freed`
+    weight_source: Any
+    weights: Any
+    scale_source: Any
+    scales: Any
+    token_source: Any
+    tokens: Any
 
 
 def describe_operands(x: torch.Tensor, experts: Experts, plan: OneKernelPlan) -> tuple[TensorDescriptor | None, ...]:
@@ -45,38 +57,40 @@ def step_count(W: gl.constexpr, PLAN: gl.constexpr, IS_UP: gl.constexpr) -> gl.t
 
 @gluon.jit
 def _request(
-    ring: gl.tuple, step: gl.tensor, work: gl.tuple, W: gl.constexpr, PLAN: gl.constexpr, IS_UP: gl.constexpr
+    ring: SliceRing, step: gl.tensor, work: gl.tuple, W: gl.constexpr, PLAN: gl.constexpr, IS_UP: gl.constexpr
 ) -> None:
-    STAGES: gl.constexpr = ring[0].shape[0] // 2
-    BLOCKS: gl.constexpr = ring[2].shape[0] // STAGES
-    SCALE_BYTES: gl.constexpr = block_bytes(ring[4].type) if W.packed else 0
-    TOKEN_BYTES: gl.constexpr = block_bytes(ring[6].type) if IS_UP else 0
+    STAGES: gl.constexpr = ring.barriers.shape[0] // 2
+    BLOCKS: gl.constexpr = ring.weights.shape[0] // STAGES
+    SCALE_BYTES: gl.constexpr = block_bytes(ring.scales.type) if W.packed else 0
+    TOKEN_BYTES: gl.constexpr = block_bytes(ring.tokens.type) if IS_UP else 0
     expert, first, index = work[0], work[1] * PLAN.slice, step % step_count(W, PLAN, IS_UP)
     row, k = first * W.halves if IS_UP else index * PLAN.down_rows, index * PLAN.up_depth if IS_UP else first
     stage = step % STAGES
-    arrived = ring[0].index(stage)
-    mbarrier.expect(arrived, BLOCKS * (block_bytes(ring[2].type) + SCALE_BYTES + TOKEN_BYTES))
+    arrived = ring.barriers.index(stage)
+    mbarrier.expect(arrived, BLOCKS * (block_bytes(ring.weights.type) + SCALE_BYTES + TOKEN_BYTES))
     for i in gl.static_range(BLOCKS):
-        load_weights(ring[1], expert, row, k + i * 64, arrived, ring[2].index(stage * BLOCKS + i), W)
+        load_weights(ring.weight_source, expert, row, k + i * 64, arrived, ring.weights.index(stage * BLOCKS + i), W)
         if W.packed:
-            load_scales(ring[3], expert, row, k, arrived, block_at(ring[4], stage), W)
+            load_scales(ring.scale_source, expert, row, k, arrived, block_at(ring.scales, stage), W)
         if IS_UP:
-            tma.async_copy_global_to_shared(ring[5], [0, k + i * 64], arrived, ring[6].index(stage * BLOCKS + i))
+            tma.async_copy_global_to_shared(
+                ring.token_source, [0, k + i * 64], arrived, ring.tokens.index(stage * BLOCKS + i)
+            )
 
 
 @gluon.jit
-def fill(ring: gl.tuple, work: gl.tuple, W: gl.constexpr, PLAN: gl.constexpr, IS_UP: gl.constexpr) -> None:
+def fill(ring: SliceRing, work: gl.tuple, W: gl.constexpr, PLAN: gl.constexpr, IS_UP: gl.constexpr) -> None:
     """Without feeders: request the first stages. `multiply_step` then refills each one that it has used."""
-    for step in range(gl.minimum(ring[0].shape[0] // 2, work[2] * step_count(W, PLAN, IS_UP))):
+    for step in range(gl.minimum(ring.barriers.shape[0] // 2, work[2] * step_count(W, PLAN, IS_UP))):
         _request(ring, step, work, W, PLAN, IS_UP)
 
 
 @gluon.jit
-def feed(ring: gl.tuple, work: gl.tuple, W: gl.constexpr, PLAN: gl.constexpr, IS_UP: gl.constexpr) -> None:
+def feed(ring: SliceRing, work: gl.tuple, W: gl.constexpr, PLAN: gl.constexpr, IS_UP: gl.constexpr) -> None:
     """The whole life of a feeder warp."""
-    STAGES: gl.constexpr = ring[0].shape[0] // 2
+    STAGES: gl.constexpr = ring.barriers.shape[0] // 2
     for step in range(work[2] * step_count(W, PLAN, IS_UP)):
-        mbarrier.wait(ring[0].index(STAGES + step % STAGES), step // STAGES & 1 ^ 1)
+        mbarrier.wait(ring.barriers.index(STAGES + step % STAGES), step // STAGES & 1 ^ 1)
         _request(ring, step, work, W, PLAN, IS_UP)
 
 
@@ -99,7 +113,7 @@ def total(product: gl.tensor, W: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def multiply_step(
     product: gl.tensor,
-    ring: gl.tuple,
+    ring: SliceRing,
     step: gl.tensor,
     work: gl.tuple,
     activated: gl.shared_memory_descriptor,
@@ -108,27 +122,27 @@ def multiply_step(
 ) -> gl.tensor:
     """`activated` is down's input, and None for up."""
     IS_UP: gl.constexpr = activated is None
-    STAGES: gl.constexpr = ring[0].shape[0] // 2
-    BLOCKS: gl.constexpr = ring[2].shape[0] // STAGES
+    STAGES: gl.constexpr = ring.barriers.shape[0] // 2
+    BLOCKS: gl.constexpr = ring.weights.shape[0] // STAGES
     stage = step % STAGES
-    mbarrier.wait(ring[0].index(stage), step // STAGES & 1)
+    mbarrier.wait(ring.barriers.index(stage), step // STAGES & 1)
     if W.packed:
-        inputs = ring[6].index(stage) if IS_UP else activated
-        product = multiply_decoded(product, ring[2].index(stage), block_at(ring[4], stage), inputs, W)
+        inputs = ring.tokens.index(stage) if IS_UP else activated
+        product = multiply_decoded(product, ring.weights.index(stage), block_at(ring.scales, stage), inputs, W)
     else:
         running = hopper.warpgroup_mma_init(product)
         for i in gl.static_range(BLOCKS):
             if IS_UP:
-                inputs = ring[6].index(stage * BLOCKS + i)
+                inputs = ring.tokens.index(stage * BLOCKS + i)
             else:
                 inputs = activated if BLOCKS == 1 else activated.slice(i * 64, 64, 1)
-            weights, inputs = ring[2].index(stage * BLOCKS + i), inputs.permute((1, 0))
+            weights, inputs = ring.weights.index(stage * BLOCKS + i), inputs.permute((1, 0))
             running = hopper.warpgroup_mma(weights, inputs, running, use_acc=IS_UP or i > 0, is_async=True)
         product = hopper.warpgroup_mma_wait(0, (running,))
 
     if PLAN.feeders:
         sync_warps()
-        mbarrier.arrive(ring[0].index(STAGES + stage))
+        mbarrier.arrive(ring.barriers.index(STAGES + stage))
     elif step + STAGES < work[2] * step_count(W, PLAN, IS_UP):
         sync_warps()
         _request(ring, step + STAGES, work, W, PLAN, IS_UP)
