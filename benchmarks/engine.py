@@ -36,7 +36,7 @@ MODEL = {
 MODES = {"stock": "off", "ck-moe": "require"}
 DECODE_BATCHES, DECODE_STEPS = (1, 16, 64), 96
 PREFILL_BATCH, PREFILL_LENGTH = 16, 1024
-REPEATS = 3
+DECODE_REPEATS, PREFILL_REPEATS = 3, 9
 CACHE_BYTES_PER_LAYER = 64 << 20  # twice the prefill batch
 
 
@@ -64,7 +64,7 @@ def start_llm(folder: str, layers: int, memory_share: float) -> Any:
 
 
 def measure(llm: Any) -> dict[str, float]:
-    """Milliseconds, each the median of REPEATS runs after a short one that is not timed."""
+    """Milliseconds, each the median of several runs after a short one that is not timed."""
     from vllm import SamplingParams
 
     rng = random.Random(0)
@@ -75,12 +75,13 @@ def measure(llm: Any) -> dict[str, float]:
         llm.generate(prompts, SamplingParams(temperature=1, max_tokens=steps, ignore_eos=True), use_tqdm=False)
         return time.perf_counter() - start
 
-    def step_ms(batch: int, length: int, steps: int) -> float:
+    def step_ms(batch: int, length: int, steps: int, repeats: int) -> float:
         seconds(batch, length, min(steps, 8))
-        return 1e3 * statistics.median(seconds(batch, length, steps) for _ in range(REPEATS)) / steps
+        return 1e3 * statistics.median(seconds(batch, length, steps) for _ in range(repeats)) / steps
 
-    times = {f"decode step, batch {batch}": step_ms(batch, 4, DECODE_STEPS) for batch in DECODE_BATCHES}
-    return times | {f"prefill, {PREFILL_BATCH} x {PREFILL_LENGTH}": step_ms(PREFILL_BATCH, PREFILL_LENGTH, 1)}
+    times = {f"decode step, batch {batch}": step_ms(batch, 4, DECODE_STEPS, DECODE_REPEATS) for batch in DECODE_BATCHES}
+    prefill = step_ms(PREFILL_BATCH, PREFILL_LENGTH, 1, PREFILL_REPEATS)
+    return times | {f"prefill, {PREFILL_BATCH} x {PREFILL_LENGTH}": prefill}
 
 
 def serve_orders(mode: str, orders: Connection) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from importlib import metadata
 
 from vllm_ck_moe import settings
 
@@ -15,6 +16,8 @@ def register() -> None:
     # vLLM hashes these into its torch.compile cache key, and treats any other VLLM_* variable as a mistake.
     for name, default in settings.DEFAULTS.items():
         envs.environment_variables[name] = functools.partial(os.environ.get, name, default)
+    # Which layers we take, and so the traced graph, can change with an upgrade.
+    envs.environment_variables["VLLM_CK_MOE_RELEASE"] = functools.partial(metadata.version, "vllm-ck-moe")
 
     mode = settings.current_mode()
     if mode == "off":

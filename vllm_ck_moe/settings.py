@@ -44,7 +44,7 @@ def check_environment() -> None:
     current_mode()
     if (pack := _read("VLLM_CK_MOE_PACK")) != "0":
         raise ValueError(f"VLLM_CK_MOE_PACK={pack}, but this release has no 12-bit weights; unset it or set it to 0")
-    if (folder := _read("VLLM_CK_MOE_CONFIGS")) and not os.path.isdir(folder):
+    if (folder := _read("VLLM_CK_MOE_CONFIGS")) and not os.path.isdir(os.path.expanduser(folder)):
         raise ValueError(f"VLLM_CK_MOE_CONFIGS must name a folder of tuned tables, but {folder!r} is not a folder")
 
 

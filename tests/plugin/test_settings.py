@@ -61,6 +61,23 @@ def test_settings_are_in_the_compile_cache_key_even_when_off(installs, monkeypat
     assert "VLLM_CK_MOE_PACK" in off
 
 
+def test_an_upgrade_changes_the_compile_cache_key(installs, monkeypatch):
+    factors = []
+    for release in ("1.0", "1.1"):
+        monkeypatch.setattr(vllm_ck_moe.metadata, "version", {"vllm-ck-moe": release}.get)
+        vllm_ck_moe.register()
+        factors.append(envs.compile_factors())
+    assert factors[0] != factors[1]
+
+
+def test_the_folder_of_tables_may_start_with_a_tilde(installs, monkeypatch, tmp_path):
+    (tmp_path / "tables").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("VLLM_CK_MOE_CONFIGS", "~/tables")
+    vllm_ck_moe.register()
+    assert envs.VLLM_CK_MOE_CONFIGS == "~/tables"
+
+
 def test_override_nests_and_ends(installs):
     with settings.override_mode("off"):
         with settings.override_mode("require"):
