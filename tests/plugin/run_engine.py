@@ -86,14 +86,15 @@ def _score(llm, prompts, new_tokens):
     return scored
 
 
-def run(model, batches, options):
+def run(model, batches, options, shut_down):
     from vllm import LLM
 
     preload_model_class(model)
     llm = LLM(model, skip_tokenizer_init=True, worker_extension_cls="tests.plugin.run_engine.KernelCounter", **options)
     llm.collective_rpc("count_kernel_calls")
     result = {"scored": [_score(llm, *batch) for batch in batches], "calls": llm.collective_rpc("kernel_calls")}
-    llm.llm_engine.engine_core.shutdown()
+    if shut_down:
+        llm.llm_engine.engine_core.shutdown()
     return result
 
 
@@ -101,4 +102,7 @@ if __name__ == "__main__":
     if sys.argv[2] == "no-gpu":
         no_gpu.activate()
     path = Path(sys.argv[1])
-    path.write_text(json.dumps({name: run(**job) for name, job in json.loads(path.read_text()).items()}))
+    jobs = json.loads(path.read_text())
+    # On a GPU, vLLM's shutdown needs a newer torch than its engine does. A lone engine ends with the process.
+    shut_down = sys.argv[2] == "no-gpu" or len(jobs) > 1
+    path.write_text(json.dumps({name: run(**job, shut_down=shut_down) for name, job in jobs.items()}))

@@ -63,9 +63,11 @@ def test_the_error_is_within_a_tenth_of_stocks(tmp_path, monkeypatch, name):
         kernels, errors = _errors(checkpoint, mode, ranks, monkeypatch)
         figures = (f"{tokens}: {error.overall:.5f} / {error.worst_row:.5f}" for tokens, error in errors.items())
         print(f"{name} error (tokens: overall / worst row)", *figures, kernels, sep="   ")
-        measured.append(errors)
-    ours, stock = measured
+        measured.append((kernels, errors))
+    (our_kernels, ours), (_, stock) = measured
     bounds = {tokens: reference.RelativeError(*(ALLOWED * part for part in error)) for tokens, error in stock.items()}
     assert [tokens for tokens in CALLS if not ours[tokens].within(bounds[tokens])] == []
-    # A checkpoint that both sides misread would pass the comparison. Rounding activations to fp8 costs about 0.05.
-    assert all(error.overall < 0.08 for error in ours.values())
+    # A checkpoint that stock misreads would pass the comparison. Rounding activations to 8 bits costs up to 0.05.
+    assert ours[1].within(reference.PROMISED_ERROR)
+    quantizes = "or fp8 activations" in our_kernels or "or int8 activations" in our_kernels
+    assert all(error.overall < 0.08 if quantizes else error.within(reference.PROMISED_ERROR) for error in ours.values())
