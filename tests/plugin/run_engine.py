@@ -106,3 +106,5 @@ if __name__ == "__main__":
     # On a GPU, vLLM's shutdown needs a newer torch than its engine does. A lone engine ends with the process.
     shut_down = sys.argv[2] == "no-gpu" or len(jobs) > 1
     path.write_text(json.dumps({name: run(**job, shut_down=shut_down) for name, job in jobs.items()}))
+    if not shut_down:
+        os._exit(0)  # A live engine's threads must not hold up the exit.
