@@ -12,6 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from ck_moe.fragments import scales_layout, tokens_layout, words_layout
+from ck_moe.hopper import block_at
 from ck_moe.packed import decode_tile
 
 
@@ -26,7 +27,7 @@ def sync_product(
     ROWS: gl.constexpr, DEPTH: gl.constexpr, TOKENS: gl.constexpr, WARPS: gl.constexpr, W: gl.constexpr
 ) -> gl.tensor:
     """Zeros. With 8-bit weights a chunk must lie under one scale."""
-    CHUNK: gl.constexpr = 128 if W.bits == 4 else min(128, W.group)
+    CHUNK: gl.constexpr = min(128, W.group) if W.bits == 8 else 128
     CHUNKS: gl.constexpr = max(1, DEPTH // CHUNK, 16 * WARPS // ROWS)
     return gl.zeros((CHUNKS, ROWS, TOKENS), gl.float32, _sync_layout(ROWS, WARPS))
 
@@ -47,32 +48,39 @@ def _scaled(partial: gl.tensor, scales: gl.tensor, ROWS: gl.constexpr) -> gl.ten
 @gluon.jit
 def multiply_decoded(
     product: gl.tensor,
-    word_block: gl.shared_memory_descriptor,
-    scale_block: gl.shared_memory_descriptor,
+    word_blocks: gl.shared_memory_descriptor,
+    scale_blocks: gl.shared_memory_descriptor,
+    index: gl.tensor,
     token_block: gl.shared_memory_descriptor,
     W: gl.constexpr,
 ) -> gl.tensor:
-    """Add the weights times `token_block` [tokens, depth]. On return nothing reads the blocks any more."""
+    """Add the weights at `index` times `token_block` [tokens, depth]. On return nothing reads the blocks any more."""
     MMA: gl.constexpr = product.type.layout
     SYNC: gl.constexpr = len(product.shape) == 3
     CHUNKS: gl.constexpr = product.shape[0] if SYNC else 1
     ROWS: gl.constexpr = product.shape[1 if SYNC else 0]
     TOKENS: gl.constexpr = token_block.shape[0]
     DEPTH: gl.constexpr = token_block.shape[1]
-    PANELS: gl.constexpr = word_block.shape[1]
-    GROUPS: gl.constexpr = scale_block.shape[1]
-    WORDS: gl.constexpr = DEPTH * W.bits // 32
-    words = word_block.load(words_layout(MMA, ROWS, DEPTH, CHUNKS, word_block.type.shape, W.bits))
-    words = words.reshape(PANELS, ROWS, WORDS // PANELS).permute(1, 0, 2).reshape(ROWS, GROUPS, WORDS // GROUPS)
+    PANELS: gl.constexpr = word_blocks.shape[2]
+    GROUPS: gl.constexpr = scale_blocks.shape[2]
+    WORDS: gl.constexpr = DEPTH * W.plane_bits // 32
+    SCALED: gl.constexpr = W.bits != 8  # as they decode
+    scale_block = block_at(scale_blocks, index)
+    planes: gl.tuple = ()
+    for plane in gl.static_range(W.planes):
+        block = word_blocks.index(index * W.planes + plane)
+        words = block.load(words_layout(MMA, ROWS, DEPTH, CHUNKS, block.type.shape, W.plane_bits))
+        words = words.reshape(PANELS, ROWS, WORDS // PANELS).permute(1, 0, 2)
+        planes += (words.reshape(ROWS, GROUPS, WORDS // GROUPS),)
     scales = scale_block.load(scales_layout(MMA, ROWS, DEPTH, CHUNKS, scale_block.type.shape))
-    if W.bits == 4:
+    if SCALED:
         by_row = scales.reshape(GROUPS, ROWS).permute(1, 0)
-        by_row = gl.convert_layout(by_row, gl.SliceLayout(2, words.type.layout), assert_trivial=True)
-        tile = decode_tile(words, by_row[:, :, None], W)
+        by_row = gl.convert_layout(by_row, gl.SliceLayout(2, planes[0].type.layout), assert_trivial=True)
+        tile = decode_tile(planes, by_row[:, :, None], W)
     else:
-        tile = decode_tile(words, None, W)
+        tile = decode_tile(planes, None, W)
 
-    start = product if W.bits == 4 else gl.zeros(product.shape, gl.float32, MMA)
+    start = product if SCALED else gl.zeros(product.shape, gl.float32, MMA)
     if SYNC:
         tile = tile.reshape(ROWS, CHUNKS, DEPTH // CHUNKS).permute(1, 0, 2)
         tile = gl.convert_layout(tile, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
@@ -82,7 +90,7 @@ def multiply_decoded(
         result = hopper.mma_v2(tile, tokens, start)
     else:
         tile = gl.convert_layout(tile, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
-        running = hopper.warpgroup_mma(tile, token_block.permute((1, 0)), start, use_acc=W.bits == 4, is_async=True)
+        running = hopper.warpgroup_mma(tile, token_block.permute((1, 0)), start, use_acc=SCALED, is_async=True)
         # Nothing stays in flight: ptxas would reuse the operand's registers too early.
         result = hopper.warpgroup_mma_wait(0, (running,))
-    return result if W.bits == 4 else product + _scaled(result, scales, ROWS)
+    return result if SCALED else product + _scaled(result, scales, ROWS)

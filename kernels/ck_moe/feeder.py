@@ -111,7 +111,7 @@ def feed(
     GATHERS: gl.constexpr = GEMM.is_up or GEMM.decodes
     LAYOUT: gl.constexpr = rows_layout(PLAN.depth, ring.tokens.dtype.primitive_bitwidth)
     SCALE_BYTES: gl.constexpr = block_bytes(ring.weight_scales.type) if W.packed else 0
-    BYTES: gl.constexpr = WEIGHT_PIECES * (block_bytes(ring.weights.type) + SCALE_BYTES)
+    BYTES: gl.constexpr = WEIGHT_PIECES * (W.planes * block_bytes(ring.weights.type) + SCALE_BYTES)
     HALF_BYTES: gl.constexpr = block_bytes(ring.tokens.type)
     # Work is claimed as late as its latency allows: blocks that share weights then run together and meet in L2.
     CLAIM_AT: gl.constexpr = max(0, (W.depth - 1) // PLAN.depth - 1) * PLAN.depth
@@ -147,7 +147,7 @@ def feed(
                 mbarrier.expect(arrived, BYTES + 2 * HALF_BYTES, pred=both)
             for piece in gl.static_range(WEIGHT_PIECES):
                 row, index = block * PLAN.rows + piece * PLAN.rows // 2, WEIGHT_PIECES * stage + piece
-                load_weights(sources.weight_tiles, expert, row, k, arrived, ring.weights.index(index), W)
+                load_weights(sources.weight_tiles, expert, row, k, arrived, ring.weights, index, W)
                 if W.packed:
                     load_scales(sources.scale_tiles, expert, row, k, arrived, block_at(ring.weight_scales, index), W)
             tokens = ring.tokens.index(TOKEN_PIECES * stage)

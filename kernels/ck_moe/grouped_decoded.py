@@ -13,7 +13,6 @@ from ck_moe.epilogues import finish_down, finish_up, load_routing_weights
 from ck_moe.feeder import Ring, advance, await_stage, await_work, release_previous
 from ck_moe.fragments import rows_layout
 from ck_moe.grouped_output import Targets, output_rows, store_rows
-from ck_moe.hopper import block_at
 from ck_moe.streaming import gate_and_up
 
 _SYNC_TOKENS = gl.constexpr(16)  # up to this many take mma.sync
@@ -48,7 +47,7 @@ def _multiply_tile(
         if not SYNC:
             hopper.fence_async_shared()  # cp.async writes are not ordered with wgmma's reads
         mine, tokens = 2 * stage + HALF, ring.tokens.index(stage).slice(0, TOKENS)
-        product = multiply_decoded(product, ring.weights.index(mine), block_at(ring.weight_scales, mine), tokens, W)
+        product = multiply_decoded(product, ring.weights, ring.weight_scales, mine, tokens, W)
         stage, phase = advance(stage, phase, PLAN.stages)
         release_previous(ring, stage, True)
 

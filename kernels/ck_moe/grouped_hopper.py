@@ -94,7 +94,7 @@ def grouped_kernel(
     FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     ring = Ring(
         gl.allocate_shared_memory(W.operand if GEMM.decodes else weight_tiles.dtype, TOKEN_SHAPE, TOKEN_LAYOUT),
-        allocate_blocks(weight_tiles, WEIGHT_PIECES * PLAN.stages),
+        allocate_blocks(weight_tiles, WEIGHT_PIECES * PLAN.stages * W.planes),
         gl.allocate_shared_memory(gl.float32, [PLAN.stages, GEMM.tile], FLAT) if GEMM.quantized else input_scales,
         allocate_blocks(scale_tiles, WEIGHT_PIECES * PLAN.stages) if W.packed else scale_tiles,
         allocate_barriers(PLAN.stages, fill_arrivals(GEMM.is_up, W.packed)),

@@ -28,10 +28,13 @@ def describe_rows(tensor: torch.Tensor, rows: int, depth: int) -> TensorDescript
 
 
 def describe_packed(matrices: Matrices, layout: PackedLayout, rows: int, depth: int) -> tuple[TensorDescriptor, ...]:
-    """Words in blocks [1, panels, lines, words], and scales. A 4-bit row is too short to move well: 8 make a line."""
-    fold, panel = 8 if layout.bits == 4 else 1, min(depth, layout.panel)
+    """One plane's words in blocks [1, panels, lines, words], and scales.
+
+    A row of 4 bits a weight is too short to move well, so 8 make a line.
+    """
+    fold, panel = 8 if layout.plane_bits == 4 else 1, min(depth, layout.panel)
     lines = matrices.values.view(len(matrices.values), layout.panels, layout.stored_rows // fold, -1)
-    words = _describe(lines, (1, depth // panel, rows // fold, fold * panel * layout.bits // 32))
+    words = _describe(lines, (1, depth // panel, rows // fold, fold * panel * layout.plane_bits // 32))
     return words, describe_scales(matrices, layout, rows, depth)
 
 
@@ -90,20 +93,25 @@ def load_weights(
     row: gl.tensor,
     k: gl.tensor,
     arrived: gl.shared_memory_descriptor,
-    block: gl.shared_memory_descriptor,
+    blocks: gl.shared_memory_descriptor,
+    index: gl.tensor,
     W: gl.constexpr,
 ) -> None:
-    """Start copying the block at this stored row and depth.
+    """Start copying the weights at this stored row and depth to the blocks, one for each plane, that `index` names.
 
     From `describe_rows`, rows past the matrix's last are another panel's.
     """
-    if len(block.shape) == 4:
-        corner = [expert, k // W.panel, row // 8 if W.bits == 4 else row, 0 if W.bits == 4 else k % W.panel // 4]
-    elif W.panels == 1:
-        corner = [expert * W.stored_rows + row, k]
-    else:
-        corner = [(expert * W.panels + k // W.panel) * W.stored_rows + row, k % W.panel]
-    tma.async_copy_global_to_shared(source, corner, arrived, block)
+    for plane in gl.static_range(W.planes):
+        block = blocks.index(index * W.planes + plane)
+        if len(block.shape) == 4 and W.plane_bits == 4:
+            corner = [expert, k // W.panel, row // 8, 32 * plane]
+        elif len(block.shape) == 4:
+            corner = [expert, k // W.panel, row, k % W.panel // 4]
+        elif W.panels == 1:
+            corner = [expert * W.stored_rows + row, k]
+        else:
+            corner = [(expert * W.panels + k // W.panel) * W.stored_rows + row, k % W.panel]
+        tma.async_copy_global_to_shared(source, corner, arrived, block)
 
 
 @gluon.jit

@@ -98,6 +98,7 @@ class MatrixLayout(CompileTime):
     panel_words: int = field(init=False)  # stored elements in one row of one panel
 
     packed: ClassVar[bool] = False
+    planes: ClassVar[int] = 1
     gain: ClassVar[float] = 1.0
     load_tile: ClassVar[Any] = _load_tile
     decodes: ClassVar[bool] = False  # whether `load_tile` computes its result in registers

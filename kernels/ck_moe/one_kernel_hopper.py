@@ -169,7 +169,7 @@ def one_kernel(
     up_ring = SliceRing(
         allocate_barriers(2 * PLAN.up_stages, 1),
         up_blocks,
-        allocate_blocks(up_blocks, UP_BLOCKS),
+        allocate_blocks(up_blocks, UP_BLOCKS * UP.planes),
         up_scales,
         allocate_blocks(up_scales, UP_BLOCKS) if UP.packed else up_scales,
         x,
@@ -178,7 +178,7 @@ def one_kernel(
     down_ring = SliceRing(
         allocate_barriers(2 * PLAN.down_stages, 1),
         down_blocks,
-        allocate_blocks(down_blocks, DOWN_BLOCKS),
+        allocate_blocks(down_blocks, DOWN_BLOCKS * DOWN.planes),
         down_scales,
         allocate_blocks(down_scales, DOWN_BLOCKS) if DOWN.packed else down_scales,
         None,

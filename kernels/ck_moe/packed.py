@@ -30,16 +30,17 @@ def swap_columns(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def decode_tile(words: tl.tensor, scales: tl.tensor, W: tl.constexpr) -> tl.tensor:
-    """Words [rows, groups, n] and scales [rows, groups, 1] to the operand [rows, depth], in its natural order."""
+def decode_tile(planes: tl.tuple, scales: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    """Each plane's words [rows, groups, n] and scales [rows, groups, 1] to the operand [rows, depth], in order."""
     DTYPE: tl.constexpr = W.operand
+    words = planes[0] if W.planes == 1 else planes
     if W.bits == 8:
         pairs = tl.join(W.decode(words, scales, 0, DTYPE), W.decode(words, scales, 1, DTYPE))
     else:
         even = tl.join(W.decode(words, scales, 0, DTYPE), W.decode(words, scales, 2, DTYPE))
         pairs = tl.join(even, tl.join(W.decode(words, scales, 1, DTYPE), W.decode(words, scales, 3, DTYPE)))
     low, high = unpair(pairs, DTYPE)
-    return swap_columns(tl.join(low, high).reshape(words.shape[0], words.shape[1] * words.shape[2] * 32 // W.bits))
+    return swap_columns(tl.join(low, high).reshape(low.shape[0], 2 * low.numel // low.shape[0]))
 
 
 @triton.jit
@@ -48,12 +49,15 @@ def packed_row(row: tl.tensor, half: tl.tensor, W: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_codes(matrix: tl.tensor, line: tl.tensor, k: tl.tensor, W: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tensor:
+def load_codes(
+    matrix: tl.tensor, line: tl.tensor, k: tl.tensor, W: tl.constexpr, BLOCK_K: tl.constexpr, PLANE: tl.constexpr = 0
+) -> tl.tensor:
     """[stored rows `line`, BLOCK_K columns from k on], in elements of the type that `matrix` points at."""
-    EACH: tl.constexpr = matrix.dtype.element_ty.primitive_bitwidth // W.bits
+    EACH: tl.constexpr = matrix.dtype.element_ty.primitive_bitwidth // W.plane_bits
     PANEL: tl.constexpr = W.panel // EACH
     across = tl.multiple_of(k // EACH, BLOCK_K // EACH) + tl.arange(0, BLOCK_K // EACH)
-    offsets = (line * PANEL)[:, None] + (across // PANEL * (W.stored_rows * PANEL) + across % PANEL)[None, :]
+    place = line if W.planes == 1 else (line // 8 * W.planes + PLANE) * 8 + line % 8
+    offsets = (place * PANEL)[:, None] + (across // PANEL * (W.stored_rows * W.planes * PANEL) + across % PANEL)[None, :]
     inside = below(line, W.stored_rows, line.shape[0])[:, None] & below(across * EACH, W.padded_depth, BLOCK_K)[None, :]
     return tl.load(matrix + offsets, inside, 0.0, eviction_policy="evict_first")
 
@@ -81,6 +85,8 @@ class PackedLayout(CompileTime):
     dtype: torch.dtype
     zero_points: bool
     bits: int = field(init=False)
+    planes: int = field(init=False)
+    plane_bits: int = field(init=False)  # of a weight, in each plane
     halves: int = field(init=False)
     padded_rows: int = field(init=False)
     stored_rows: int = field(init=False)
@@ -94,10 +100,11 @@ class PackedLayout(CompileTime):
     packed: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        bits, halves = FORMATS[self.encoding].bits, 1 + self.gated
+        bits, planes, halves = FORMATS[self.encoding].bits, FORMATS[self.encoding].planes, 1 + self.gated
         rows, depth = round_up(self.rows, ROW_GROUP), round_up(self.depth, 32)
-        panel = 32 if bits == 4 else min(128, self.group, depth & -depth)
-        vars(self).update(bits=bits, halves=halves, padded_rows=rows, stored_rows=halves * rows, padded_depth=depth)
+        panel = min(128, self.group, depth & -depth) if bits == 8 else 32
+        vars(self).update(bits=bits, planes=planes, plane_bits=bits // planes)
+        vars(self).update(halves=halves, padded_rows=rows, stored_rows=halves * rows, padded_depth=depth)
         vars(self).update(panel=panel, panels=depth // panel, panel_words=panel * bits // 32)
         vars(self).update(groups=triton.cdiv(depth, self.group), scale_rows=min(8, self.block_rows))
 
@@ -147,13 +154,12 @@ class PackedLayout(CompileTime):
             -1, self.halves, self.padded_rows // 8, 8, self.panels, self.panel // 32, 4, 4, self.bits // 4
         )
         stored = pairs.permute(0, 4, 2, 1, 3, 5, 7, 6, 8).contiguous()
-        words = stored.view(*leading, self.panels, self.stored_rows, -1).view(torch.int32)
-        return _swap_bits(_swap_bits(words, 0x00F000F0, 4), 0xFF00, 8) if self.bits == 4 else words
+        return FORMATS[self.encoding].to_words(stored.view(-1, 32 * self.panel_words)).view(*leading, *self.shape)
 
     def unshuffle(self, shuffled: torch.Tensor, interleaved: bool = False) -> torch.Tensor:
-        words = _swap_bits(_swap_bits(shuffled, 0xFF00, 8), 0x00F000F0, 4) if self.bits == 4 else shuffled
+        lines = FORMATS[self.encoding].from_words(shuffled.reshape(-1, 8 * self.panel_words))
         sizes = self.panels, self.padded_rows // 8, self.halves, 8, self.panel // 32, 4, 4, self.bits // 4
-        pairs = words.view(torch.uint8).reshape(-1, *sizes).permute(0, 3, 2, 4, 1, 5, 7, 6, 8)
+        pairs = lines.reshape(-1, *sizes).permute(0, 3, 2, 4, 1, 5, 7, 6, 8)
         halves = pairs.reshape(*shuffled.shape[:-3], self.halves, self.padded_rows, -1)
         return join_halves(halves[..., : self.rows, : self.depth * self.bits // 8], interleaved).view(self.values_dtype)
 
@@ -177,9 +183,3 @@ class PackedLayout(CompileTime):
         first = torch.arange(self.row_blocks, device=stored.device) * self.block_rows // self.scale_rows
         packed = join_halves(halves[..., first, :], interleaved and self.block_rows == 1)
         return FORMATS[self.encoding].unpack_scales(packed, self.dtype)
-
-
-def _swap_bits(words: torch.Tensor, mask: int, distance: int) -> torch.Tensor:
-    """Exchange the masked bits with those `distance` above them."""
-    difference = (words >> distance ^ words) & mask
-    return words ^ difference ^ difference << distance

@@ -86,3 +86,14 @@ def extend_bytes(word: tl.tensor, PAIR: tl.constexpr) -> tl.tensor:
     else:
         result = word << 24 - 16 * PAIR >> 24 & 0xFFFF | word << 16 - 16 * PAIR >> 24 << 16
     return result
+
+
+@triton.jit
+def zip_bytes(low: tl.tensor, high: tl.tensor, PAIR: tl.constexpr) -> tl.tensor:
+    """The first or second two bytes of each word, as the low and the high bytes of the halves."""
+    if not INTERPRETED and cuda_capability_geq(9):
+        arguments = low, high, 0x7362 if PAIR else 0x5140
+        result = tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", arguments, tl.int32, True, 1)
+    else:
+        result = extend_bytes(low, PAIR) & twice(0xFF) | (extend_bytes(high, PAIR) & twice(0xFF)) << 8
+    return result

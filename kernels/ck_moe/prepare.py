@@ -9,11 +9,12 @@ from ck_moe.activation import Activation
 from ck_moe.launch import FLOATS, dense_or_none
 from ck_moe.layout import ROW_GROUP, round_up
 from ck_moe.packed import PackedLayout
-from ck_moe.quantized import Expected, Quantized, Scheme, check_ranges, expected_parts
+from ck_moe.quantized import TWELVE_BIT, Expected, Quantized, Scheme, check_ranges, expected_parts, pack_weights
 from ck_moe.routing import MAX_EXPERTS
-from ck_moe.weights import Experts, Layout, Matrices, layouts
+from ck_moe.weights import Experts, Layout, Matrices, check_smoothing, layouts
 
 Plain = torch.Tensor | Quantized
+_PIECES = 16
 
 
 @torch.no_grad()
@@ -27,23 +28,37 @@ def prepare_experts(
     w2_bias: torch.Tensor | None = None,
     interleaved: bool = False,
     in_place: bool = False,
+    pack: bool = False,
 ) -> Experts:
     """Shuffle w13 [E, 2I, H] (gate rows first; [E, I, H] without a gate) and w2 [E, H, I].
 
     With a `scheme`, both are `Quantized`.
     `interleaved` says that the rows of w13 and its bias come as gate 0, up 0, gate 1 and so on.
     `in_place` gives up the plain weights: where no padding is needed, the result takes over their memory.
+    `pack` holds bf16 weights in 12 bits, in memory of their own.
     """
     if isinstance(activation, str):
         activation = Activation.named(activation)
     hidden, intermediate = _sizes(w13, w2, scheme)
     up_layout, down_layout = layouts(hidden, intermediate, activation.gated, scheme)
     _check(w13, w2, w13_bias, w2_bias, up_layout, down_layout)
+    if pack:
+        if not (isinstance(w13, torch.Tensor) and isinstance(w2, torch.Tensor)):
+            raise ValueError("pack is for plain bfloat16 weights, with no scheme")
+        up_layout, down_layout = TWELVE_BIT.layouts(hidden, intermediate, activation.gated)
+        w13, w2, scheme, in_place = _packed("w13", w13), _packed("w2", w2), TWELVE_BIT, True
     if w13_bias is not None and interleaved and activation.gated:
         w13_bias = torch.cat([w13_bias[:, 0::2], w13_bias[:, 1::2]], 1)
     up = _shuffle(w13, w13_bias, up_layout, interleaved, in_place)
     down = _shuffle(w2, w2_bias, down_layout, False, in_place)
     return Experts.of(up, down, hidden, intermediate, activation, scheme)
+
+
+def _packed(name: str, weights: torch.Tensor) -> Quantized:
+    try:
+        return pack_weights(weights)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
 
 
 def _values(plain: Plain) -> torch.Tensor:
@@ -58,7 +73,7 @@ def _sizes(w13: Plain, w2: Plain, scheme: Scheme | None) -> tuple[int, int]:
     shape = _values(w2).shape
     if len(shape) != 3 or 0 in shape:
         raise ValueError(f"w2 must be plain weights of shape [experts, hidden, intermediate], not {list(shape)}")
-    count, hidden, intermediate = shape[0], shape[1], shape[2] * (8 // scheme.bits if scheme else 1)
+    count, hidden, intermediate = shape[0], shape[1], shape[2] * 8 // scheme.bits if scheme else shape[2]
     if count > MAX_EXPERTS:
         raise ValueError(f"w2 holds {count} experts; ck_moe takes at most {MAX_EXPERTS}")
     if 2 * round_up(hidden, ROW_GROUP) * round_up(intermediate, ROW_GROUP) >= 2**31:
@@ -95,8 +110,7 @@ def _check(
     if _values(w13).dtype != _values(w2).dtype:
         raise ValueError(f"w13 is {_values(w13).dtype}, but w2 is {_values(w2).dtype}")
     if isinstance(w13, Quantized) and isinstance(w2, Quantized):
-        if (w13.smoothing is None) != (w2.smoothing is None):
-            raise ValueError("smoothing must be given for both matrices or for neither")
+        check_smoothing(w13.smoothing, w2.smoothing)
         assert isinstance(up, PackedLayout)
         check_ranges("w13", w13, up.encoding)
         check_ranges("w2", w2, up.encoding)
@@ -116,7 +130,8 @@ def _shuffle(plain: Plain, bias: torch.Tensor | None, layout: Layout, interleave
     return Matrices(values, scales, *(dense_or_none(t if t is None else t.detach()) for t in (bias, smoothing)))
 
 
-def _fill(stack: torch.Tensor, make: Callable[[int], torch.Tensor]) -> None:
-    """One expert at a time, so that the temporary copies stay small."""
-    for expert, target in enumerate(stack):
-        target.copy_(make(expert))
+def _fill(stack: torch.Tensor, make: Callable[[slice], torch.Tensor]) -> None:
+    """A few experts at a time: the temporary copies stay small, and the launches few."""
+    step = max(1, len(stack) // _PIECES)
+    for first in range(0, len(stack), step):
+        stack[first : first + step] = make(slice(first, first + step))

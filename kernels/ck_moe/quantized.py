@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from ck_moe import twelve_bit
 from ck_moe.formats import FORMATS
 from ck_moe.packed import WHOLE, PackedLayout
 
@@ -49,7 +50,7 @@ class Scheme:
 
     def check(self, hidden: int, intermediate: int) -> None:
         """Raise ValueError with the reason if experts of these sizes cannot run."""
-        if self.bits == 4 and (hidden % 2 or intermediate % 2):
+        if self.bits != 8 and (hidden % 2 or intermediate % 2):
             raise ValueError(f"{self.format} needs even hidden and intermediate sizes, not {hidden} and {intermediate}")
 
     def layouts(self, hidden: int, intermediate: int, gated: bool) -> tuple[PackedLayout, PackedLayout]:
@@ -74,6 +75,27 @@ class Quantized(NamedTuple):
     scales: torch.Tensor
     zeros: torch.Tensor | None = None
     smoothing: torch.Tensor | None = None
+
+
+TWELVE_BIT = Scheme("bf12", (1, None), (1, None))
+
+
+@torch.no_grad()
+def pack_weights(weights: torch.Tensor) -> Quantized:
+    """Finite bf16 weights [..., rows, depth] in the form that TWELVE_BIT takes."""
+    if weights.ndim < 3:
+        planes = twelve_bit.split(weights)
+        return Quantized(twelve_bit.interleave(planes), planes.shifts)
+    *rows, depth = weights.shape
+    values, shifts = (weights.new_empty(*rows, size, dtype=torch.uint8) for size in (depth // 2 * 3, 1))
+    for index, matrix in enumerate(weights):  # one at a time, so that the temporary copies stay small
+        values[index], shifts[index] = pack_weights(matrix)[:2]
+    return Quantized(values, shifts)
+
+
+def unpack_weights(packed: Quantized) -> torch.Tensor:
+    """The bf16 weights that the kernels compute with."""
+    return twelve_bit.join(twelve_bit.deinterleave(packed.values, packed.scales))
 
 
 Expected = tuple[str, torch.Tensor | None, tuple[int, ...], tuple[torch.dtype, ...]]

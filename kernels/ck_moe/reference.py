@@ -148,6 +148,12 @@ def _power_of_two(exponents: torch.Tensor) -> torch.Tensor:
 def _decode(values: torch.Tensor, format: str) -> torch.Tensor:
     if format in _LARGEST_CODE:
         return values.double()
+    if format == "bf12":  # a sign, four exponent bits with bf16's bias, and seven mantissa bits
+        even, odd, high = values.long().unflatten(-1, (-1, 3)).unbind(-1)
+        codes = torch.stack([even + high % 16 * 256, odd + high // 16 * 256], dim=-1).flatten(-2)
+        exponent, fraction = codes >> 7 & 15, (codes & 127).double() / 128
+        magnitude = (fraction + (exponent > 0)) * _power_of_two(exponent.clamp(min=1) - 127)
+        return torch.where(codes >= 2048, -magnitude, magnitude)
     codes = torch.stack([values & 15, values >> 4], dim=-1).flatten(-2)
     if format == "int4":
         return codes.double()
@@ -179,6 +185,8 @@ def dequantize(quantized: Quantized, format: str, block: Block, gated: bool, int
     scales = quantized.scales
     if format == "mxfp4":  # e8m0: an exponent with a bias of 127, and 255 for NaN
         scales = _power_of_two(scales.long() - 127).masked_fill(scales == 255, torch.nan)
+    if format == "bf12":
+        scales = _power_of_two(scales.long())
     if format == "int4":
         values = values - (_INT4_ZERO if quantized.zeros is None else for_each_weight(quantized.zeros))
     return (values * for_each_weight(scales)).flatten(1, 2)

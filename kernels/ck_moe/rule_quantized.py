@@ -35,7 +35,7 @@ def candidates(problem: Problem, load: Load) -> Iterator[Plan]:
 
 def _one_kernel(problem: Problem, load: Load) -> OneKernelPlan:
     """Short rings: more in flight only delays the first step. Feeders take time to start, and registers."""
-    processors, bits = problem.device.processors, problem.weight_bits
+    processors, bits = problem.device.processors, triton.next_power_of_2(problem.weight_bits)
     width = next((width for width in (128, 64) if load.slices(width) >= 0.7 * processors), 32)
     lonely, crowded = load.slices(width) <= processors, load.slices(width) > 2 * processors
     long_and_thin = lonely and width == 32 and problem.hidden >= 4096

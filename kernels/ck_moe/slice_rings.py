@@ -60,16 +60,16 @@ def _request(
     ring: SliceRing, step: gl.tensor, work: gl.tuple, W: gl.constexpr, PLAN: gl.constexpr, IS_UP: gl.constexpr
 ) -> None:
     STAGES: gl.constexpr = ring.barriers.shape[0] // 2
-    BLOCKS: gl.constexpr = ring.weights.shape[0] // STAGES
+    BLOCKS: gl.constexpr = ring.weights.shape[0] // (STAGES * W.planes)
     SCALE_BYTES: gl.constexpr = block_bytes(ring.scales.type) if W.packed else 0
     TOKEN_BYTES: gl.constexpr = block_bytes(ring.tokens.type) if IS_UP else 0
     expert, first, index = work[0], work[1] * PLAN.slice, step % step_count(W, PLAN, IS_UP)
     row, k = first * W.halves if IS_UP else index * PLAN.down_rows, index * PLAN.up_depth if IS_UP else first
     stage = step % STAGES
     arrived = ring.barriers.index(stage)
-    mbarrier.expect(arrived, BLOCKS * (block_bytes(ring.weights.type) + SCALE_BYTES + TOKEN_BYTES))
+    mbarrier.expect(arrived, BLOCKS * (W.planes * block_bytes(ring.weights.type) + SCALE_BYTES + TOKEN_BYTES))
     for i in gl.static_range(BLOCKS):
-        load_weights(ring.weight_source, expert, row, k + i * 64, arrived, ring.weights.index(stage * BLOCKS + i), W)
+        load_weights(ring.weight_source, expert, row, k + i * 64, arrived, ring.weights, stage * BLOCKS + i, W)
         if W.packed:
             load_scales(ring.scale_source, expert, row, k, arrived, block_at(ring.scales, stage), W)
         if IS_UP:
@@ -123,12 +123,12 @@ def multiply_step(
     """`activated` is down's input, and None for up."""
     IS_UP: gl.constexpr = activated is None
     STAGES: gl.constexpr = ring.barriers.shape[0] // 2
-    BLOCKS: gl.constexpr = ring.weights.shape[0] // STAGES
+    BLOCKS: gl.constexpr = ring.weights.shape[0] // (STAGES * W.planes)
     stage = step % STAGES
     mbarrier.wait(ring.barriers.index(stage), step // STAGES & 1)
     if W.packed:
         inputs = ring.tokens.index(stage) if IS_UP else activated
-        product = multiply_decoded(product, ring.weights.index(stage), block_at(ring.scales, stage), inputs, W)
+        product = multiply_decoded(product, ring.weights, ring.scales, stage, inputs, W)
     else:
         running = hopper.warpgroup_mma_init(product)
         for i in gl.static_range(BLOCKS):

@@ -56,9 +56,11 @@ def multiply(
         if tokens.dtype.primitive_bitwidth == 8:
             tile = load_codes(matrix.to(tl.pointer_type(tokens.dtype)), line, k, W, BLOCK_K)
         else:
-            words = load_codes(matrix, line, k, W, BLOCK_K)
-            words = words.reshape(scales.shape[0], scales.shape[1], words.shape[1] // scales.shape[1])
-            tile = decode_tile(words, scales[:, :, None], W)
+            planes: tl.tuple = ()
+            for plane in tl.static_range(W.planes):
+                words = load_codes(matrix, line, k, W, BLOCK_K, plane)
+                planes += (words.reshape(scales.shape[0], scales.shape[1], words.shape[1] // scales.shape[1]),)
+            tile = decode_tile(planes, scales[:, :, None], W)
         if W.bits == 8:
             product += dot(tile, tokens, None).to(tl.float32) * scales
         else:

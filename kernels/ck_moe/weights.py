@@ -33,6 +33,11 @@ def layouts(hidden: int, intermediate: int, gated: bool, scheme: Scheme | None) 
     return MatrixLayout(intermediate, hidden, gated), MatrixLayout(hidden, intermediate)
 
 
+def check_smoothing(w13_smoothing: torch.Tensor | None, w2_smoothing: torch.Tensor | None) -> None:
+    if (w13_smoothing is None) != (w2_smoothing is None):
+        raise ValueError("smoothing must be given for both matrices or for neither")
+
+
 @dataclass(frozen=True)
 class Experts:
     w13: torch.Tensor  # [E, *up_layout.shape]
@@ -58,8 +63,7 @@ class Experts:
     def __post_init__(self) -> None:
         if not 1 <= len(self.w13) <= MAX_EXPERTS:
             raise ValueError(f"w13 holds {len(self.w13)} experts; ck_moe takes 1 to {MAX_EXPERTS}")
-        if (self.w13_smoothing is None) != (self.w2_smoothing is None):
-            raise ValueError("smoothing must be given for both matrices or for neither")
+        check_smoothing(self.w13_smoothing, self.w2_smoothing)
         self._check("w13", self.up, self.up_layout)
         self._check("w2", self.down, self.down_layout)
 
