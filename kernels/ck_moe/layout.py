@@ -128,12 +128,22 @@ class MatrixLayout(CompileTime):
         """[..., halves * rows, depth], gate rows first unless `interleaved` -> [..., *shape]."""
         halves = plain.new_zeros(*plain.shape[:-2], self.halves, self.padded_rows, self.padded_depth)
         halves[..., : self.rows, : self.depth] = split_halves(plain, self.halves, interleaved)
-        digits = halves.view(-1, self.halves, self.padded_rows // ROW_GROUP, 4, 4, 2, self.panels, self.panel)
-        stored = digits.permute(0, 6, 2, 1, 4, 3, 5, 7)
-        return stored.reshape(*plain.shape[:-2], self.panels, self.stored_rows, self.panel)
+        stored = plain.new_empty(*plain.shape[:-2], self.panels, self.stored_rows, self.panel)
+        digits = self._in_plain_order(stored)
+        digits.copy_(halves.view(digits.shape))
+        return stored
+
+    def shuffle_half(self, plain: torch.Tensor, half: int, stored: torch.Tensor) -> None:
+        """Write [rows, depth] into one expert's memory as its gate (0) or up (1) rows. For sizes with no padding."""
+        digits = self._in_plain_order(stored)[0, half]
+        digits.copy_(plain.view(digits.shape))
 
     def unshuffle(self, shuffled: torch.Tensor, interleaved: bool = False) -> torch.Tensor:
-        leading = shuffled.shape[:-3]
-        digits = shuffled.reshape(-1, self.panels, self.padded_rows // ROW_GROUP, self.halves, 4, 4, 2, self.panel)
-        halves = digits.permute(0, 3, 2, 5, 4, 6, 1, 7).reshape(*leading, self.halves, self.padded_rows, -1)
+        digits = self._in_plain_order(shuffled.contiguous())
+        halves = digits.reshape(*shuffled.shape[:-3], self.halves, self.padded_rows, -1)
         return join_halves(halves[..., : self.rows, : self.depth], interleaved)
+
+    def _in_plain_order(self, stored: torch.Tensor) -> torch.Tensor:
+        """A view [matrices, halves, four digits of the row, two of the column]."""
+        digits = stored.view(-1, self.panels, self.padded_rows // ROW_GROUP, self.halves, 4, 4, 2, self.panel)
+        return digits.permute(0, 3, 2, 5, 4, 6, 1, 7)
