@@ -2,13 +2,17 @@
 
 import json
 import os
+from collections.abc import Callable
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 from rich.console import Console
 
+import ck_moe_weights
+from vllm_ck_moe import convert_commands
 from vllm_ck_moe.bench.shapes import (
     FORMATS,
     GRID_SHAPES,
@@ -23,6 +27,10 @@ from vllm_ck_moe.bench.shapes import (
 )
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")]
+Destination = Annotated[Path, typer.Argument(metavar="DST", help="A folder that does not exist yet.")]
+_FOLDER_OR_NAME = "A folder or a Hugging Face name."
 
 
 class DType(StrEnum):
@@ -65,7 +73,7 @@ def bench(
     stock_backend: Annotated[str, typer.Option(help="vLLM's --moe-backend, for the stock side.")] = "auto",
     jobs: Annotated[int, typer.Option(min=1, help="The most shapes to prepare at once.")] = os.cpu_count() or 1,
     timeout: Annotated[int, typer.Option(min=1, help="Seconds that a shape may take to prepare, or to time.")] = 900,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")] = False,
+    as_json: AsJson = False,
     output: Annotated[Path | None, typer.Option(help="Also write the JSON to this file.")] = None,
 ) -> None:
     """Time our MoE layer beside stock vLLM's and the hardware's floor, after checking both results."""
@@ -99,6 +107,54 @@ def bench(
         report.show(Console())
     if report.failures:
         _fail(*report.failures)
+
+
+@app.command()
+def convert(
+    source: Annotated[str, typer.Argument(metavar="SRC", help=_FOLDER_OR_NAME)],
+    destination: Destination,
+    pack: Annotated[bool, typer.Option("--pack", help="Store bfloat16 experts in 12 bits.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check SRC and show the disk needed.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Shuffle a checkpoint's experts offline. If it is interrupted, run it again to carry on."""
+    report = _attempt("Converting", partial(ck_moe_weights.convert, source, destination, pack, dry_run))
+    outcome = f"Wrote {destination}, which loads only with the plugin."
+    if dry_run:
+        fits = (report.destination_bytes or 0) <= (report.free_bytes or 0)
+        outcome = "Dry run: nothing was written." + ("" if fits else " The disk has too little room.")
+    convert_commands.show(report, outcome, as_json)
+
+
+@app.command()
+def revert(
+    source: Annotated[str, typer.Argument(metavar="SRC", help=_FOLDER_OR_NAME)],
+    destination: Destination,
+    as_json: AsJson = False,
+) -> None:
+    """Give back the checkpoint that SRC was converted from, byte for byte."""
+    report = _attempt("Reverting", partial(ck_moe_weights.revert, source, destination))
+    convert_commands.show(report, f"Wrote {destination}, an ordinary checkpoint.", as_json)
+
+
+@app.command()
+def verify(
+    converted: Annotated[str, typer.Argument(metavar="CONVERTED", help=_FOLDER_OR_NAME)],
+    against: Annotated[str, typer.Option(metavar="SRC", help=f"The original. {_FOLDER_OR_NAME}")],
+    as_json: AsJson = False,
+) -> None:
+    """Check every byte of a converted checkpoint against its source."""
+    report = _attempt("Verifying", partial(ck_moe_weights.verify, converted, against))
+    convert_commands.show(report, f"{converted} matches {against}.", as_json)
+
+
+def _attempt(verb: str, work: Callable[..., ck_moe_weights.Report]) -> ck_moe_weights.Report:
+    try:
+        return convert_commands.run(verb, work)
+    except ValueError as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
 
 
 def _token_counts(text: str) -> tuple[int, ...]:

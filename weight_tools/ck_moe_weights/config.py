@@ -5,18 +5,22 @@ import re
 from pathlib import Path
 from typing import Any
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _NESTED_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
 
 
 def read_config(model: str) -> dict[str, Any]:
     """The config of a folder, a config file or a Hugging Face name. Raises ValueError with the cause."""
-    path = _locate(model)
+    return read_json(_locate(model))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A file's JSON object. Raises ValueError with the cause."""
     try:
         config = json.loads(path.read_bytes())
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(config, dict):
         raise ValueError(f"{path} does not hold a JSON object")
@@ -35,7 +39,7 @@ def _locate(model: str) -> Path:
     path = Path(model).expanduser()
     if path.exists():
         return path / "config.json" if path.is_dir() else path
-    if not _HUB_NAME.fullmatch(model):
+    if not HUB_NAME.fullmatch(model):
         raise ValueError("no such folder, and not a Hugging Face name (owner/model)")
 
     from huggingface_hub import hf_hub_download

@@ -24,7 +24,7 @@ def restore(matrix: Matrix, stored: torch.Tensor, rows: slice = _ALL, columns: s
         )
     panels, rows = _cover(rows, matrix.size[0], PANEL_ROWS)
     tiles, columns = _cover(columns, matrix.size[1], matrix.tile_columns)
-    block = tiles_of(matrix, stored)[..., panels, :, tiles, :]
+    block = _tiles_of(matrix, stored)[..., panels, :, tiles, :]
     return block.flatten(-2).flatten(-3, -2)[..., rows, columns]
 
 
@@ -48,18 +48,31 @@ def restore_planes(matrix: Matrix, stored: torch.Tensor, outputs: slice = _ALL, 
 def store(matrix: Matrix, plain: torch.Tensor) -> torch.Tensor:
     """The inverse of `restore_whole`."""
     plain = plain.flatten(-2) if matrix.blocks else plain
-    plain = plain.mT if matrix.packed and matrix.transposed else plain
-    rows = pad(plain, (0, 0, 0, -plain.shape[-2] % PANEL_ROWS)).unflatten(-2, (-1, PANEL_ROWS))
-    stored = plain.new_zeros(*rows.shape[:-2], matrix.stored_shape[-1], dtype=torch.uint8 if matrix.packed else None)
+    rows = whole_panels(plain.mT if matrix.packed and matrix.transposed else plain)
+    stored = plain.new_empty(*rows.shape[:-2], matrix.stored_shape[-1], dtype=torch.uint8 if matrix.packed else None)
     if matrix.packed:
         for target, plane in zip(planes_of(stored), twelve_bit.split(rows), strict=True):
             target.copy_(plane)
     else:
-        tiles_of(matrix, stored).copy_(rows.unflatten(-1, (-1, matrix.tile_columns)))
+        fill_tiles(matrix, rows, stored)
     return stored
 
 
-def tiles_of(matrix: Matrix, stored: torch.Tensor) -> torch.Tensor:
+def whole_panels(plain: torch.Tensor) -> torch.Tensor:
+    """[..., panels, 16 rows, columns], with rows of zeros to fill the last."""
+    if missing := -plain.shape[-2] % PANEL_ROWS:
+        plain = pad(plain, (0, 0, 0, missing))
+    return plain.unflatten(-2, (-1, PANEL_ROWS))
+
+
+def fill_tiles(matrix: Matrix, rows: torch.Tensor, stored: torch.Tensor) -> None:
+    """Shuffle `whole_panels` into an unpacked tensor."""
+    _tiles_of(matrix, stored).copy_(rows.unflatten(-1, (-1, matrix.tile_columns)))
+    if matrix.blocks:
+        stored[..., PANEL_ROWS * matrix.size[1] :] = 0
+
+
+def _tiles_of(matrix: Matrix, stored: torch.Tensor) -> torch.Tensor:
     """A view of unpacked panels in plain order: [..., panels, 16 rows, tiles, a tile's columns]."""
     tiles = stored[..., : PANEL_ROWS * matrix.size[1]].unflatten(-1, (-1, PANEL_ROWS, matrix.tile_columns))
     return tiles.transpose(-3, -2)

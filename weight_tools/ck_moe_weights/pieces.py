@@ -1,0 +1,91 @@
+"""Cutting a shard into pieces of a few megabytes, and where the bytes of each lie before and after conversion."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+
+from ck_moe_weights.marker import ITEM_BYTES, PANEL_ROWS, Matrix
+from ck_moe_weights.shards import Shard, Tensor
+
+PIECE_BYTES = 1 << 21
+_STRIP_PIECES = 8  # a strip of columns takes a read for each row, so it is made wider
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """`count` runs of `length` bytes, `stride` apart."""
+
+    start: int
+    length: int
+    count: int = 1
+    stride: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.length * self.count
+
+    def read(self, file: BinaryIO, into: np.ndarray) -> np.ndarray:
+        """Not mapped, since mapped pages would count as the process's memory."""
+        for offset, run in self._runs(into):
+            while run:
+                if not (done := os.preadv(file.fileno(), [run], offset)):
+                    raise ValueError(f"{file.name} became shorter while it was being read")
+                offset, run = offset + done, run[done:]
+        return into[: self.size]
+
+    def write(self, file: BinaryIO, data: np.ndarray) -> None:
+        for offset, run in self._runs(data):
+            while run:
+                done = os.pwrite(file.fileno(), run, offset)
+                offset, run = offset + done, run[done:]
+
+    def _runs(self, buffer: np.ndarray) -> Iterator[tuple[int, memoryview]]:
+        view = buffer.data
+        for run in range(self.count):
+            yield self.start + run * self.stride, view[run * self.length : (run + 1) * self.length]
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """Whole panels of one matrix, of which `rows` are no padding; or, with no `matrix`, bytes that stay as they are."""
+
+    tensor: Tensor
+    plain: Span
+    stored: Span
+    matrix: Matrix | None = None
+    rows: int = 0
+
+
+def cut(plain: Shard, stored: Shard, matrices: dict[str, Matrix], piece_bytes: int) -> Iterator[Piece]:
+    """In the order of the stored bytes. The undo files depend on this rule, which docs/format.md gives."""
+    for tensor, counterpart in zip(plain.tensors, stored.tensors, strict=True):
+        source, target = len(plain.header) + tensor.start, len(stored.header) + counterpart.start
+        if matrix := matrices.get(tensor.name):
+            yield from _cut_matrices(tensor, matrix, source, target, piece_bytes)
+            continue
+        for offset in range(0, tensor.size, piece_bytes):
+            length = min(piece_bytes, tensor.size - offset)
+            yield Piece(tensor, Span(source + offset, length), Span(target + offset, length))
+
+
+def _cut_matrices(tensor: Tensor, matrix: Matrix, source: int, target: int, piece_bytes: int) -> Iterator[Piece]:
+    item, turned = ITEM_BYTES[matrix.dtype], matrix.packed and matrix.transposed
+    rows, columns = matrix.out_in if turned else matrix.size
+    panel_bytes = matrix.stored_shape[-1] * ITEM_BYTES[matrix.stored_dtype]
+    step = PANEL_ROWS * max(1, piece_bytes * (_STRIP_PIECES if turned else 1) // (PANEL_ROWS * columns * item))
+    for expert in range(math.prod(matrix.stack)):
+        start = source + expert * rows * columns * item
+        for row in range(0, rows, step):
+            count = min(step, rows - row)
+            plain = Span(start + row * columns * item, count * columns * item)
+            if turned and count < rows:
+                plain = Span(start + row * item, count * item, columns, rows * item)
+            stored = Span(target, -(-count // PANEL_ROWS) * panel_bytes)
+            yield Piece(tensor, plain, stored, matrix, count)
+            target += stored.length
