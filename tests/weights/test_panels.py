@@ -68,6 +68,15 @@ def test_gpt_oss_blocks_cannot_be_reshaped_into_rows():
         stored.view(2, 64, -1)
 
 
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("columns", [slice(None), slice(10, 50)])
+def test_a_block_can_be_restored_on_another_device(packed, columns):
+    matrix, plain = Matrix("w", "down", "BF16", (40, 96), packed=packed), torch.randn(40, 96).bfloat16()
+    block = panels.restore(matrix, panels.store(matrix, plain), slice(3, 20), columns, "meta")
+    assert block.is_meta
+    assert block.shape == plain[3:20, columns].shape
+
+
 def test_bad_cuts_are_refused():
     matrix = Matrix("w", "down", "BF16", (16, 8), packed=True)
     stored = torch.zeros(matrix.stored_shape, dtype=torch.uint8)

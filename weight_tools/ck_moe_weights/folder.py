@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ck_moe_weights.config import read_json
+from ck_moe_weights.marker import Marker
 from ck_moe_weights.shards import LFS_POINTER, Shard
 
 CONFIG, MISTRAL_CONFIG = "config.json", "params.json"
@@ -64,6 +65,12 @@ class Folder:
     @property
     def files(self) -> list[str]:
         return [self.config_name, *self.shards, *self.others]
+
+
+def read_marker(root: Path) -> Marker | None:
+    """From whichever of a folder's configs has one. Raises ValueError for a newer format or a damaged marker."""
+    configs = (read_json(root / name) for name in _INDEXES if (root / name).is_file())
+    return next(filter(None, map(Marker.from_config, configs)), None)
 
 
 def config_file(where: Path | str, names: Collection[str]) -> str:

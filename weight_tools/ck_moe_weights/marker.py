@@ -72,7 +72,7 @@ class Matrix:
         """`size`, with the outputs first."""
         return self.size[::-1] if self.transposed else self.size
 
-    @property
+    @cached_property
     def tile_columns(self) -> int:
         return math.gcd(self.size[1], _TILE_BYTES // ITEM_BYTES[self.dtype])
 

@@ -5,6 +5,7 @@ A stored tensor is [..., panels, width]. Its leading axes pass through, so exper
 
 import torch
 from torch.nn.functional import pad
+from torch.types import Device
 
 from ck_moe import twelve_bit
 from ck_moe.twelve_bit import Planes
@@ -13,19 +14,21 @@ from ck_moe_weights.marker import PANEL_ROWS, Matrix
 _ALL = slice(None)
 
 
-def restore(matrix: Matrix, stored: torch.Tensor, rows: slice = _ALL, columns: slice = _ALL) -> torch.Tensor:
+def restore(
+    matrix: Matrix, stored: torch.Tensor, rows: slice = _ALL, columns: slice = _ALL, device: Device = None
+) -> torch.Tensor:
     """`plain[..., rows, columns]` in the source's orientation, from only the tiles that hold it. May be strided.
 
     gpt-oss's last two axes come as one. Packed weights come as the bf16 that the kernels compute with.
     """
     if matrix.packed:
-        return (
-            _joined(matrix, stored, columns, rows).mT if matrix.transposed else _joined(matrix, stored, rows, columns)
-        )
-    panels, rows = _cover(rows, matrix.size[0], PANEL_ROWS)
-    tiles, columns = _cover(columns, matrix.size[1], matrix.tile_columns)
-    block = _tiles_of(matrix, stored)[..., panels, :, tiles, :]
-    return block.flatten(-2).flatten(-3, -2)[..., rows, columns]
+        outputs, inputs = (columns, rows) if matrix.transposed else (rows, columns)
+        pairs, inside = _cover(inputs, matrix.out_in[1], 2)
+        planes = restore_planes(matrix, stored, outputs, slice(2 * pairs.start, 2 * pairs.stop), device)
+        joined = twelve_bit.join(planes)[..., inside]
+        return joined.mT if matrix.transposed else joined
+    tiles, rows, columns = covering_tiles(matrix, stored, rows, columns, device)
+    return tiles.flatten(-2).flatten(-3, -2)[..., rows, columns]
 
 
 def restore_whole(matrix: Matrix, stored: torch.Tensor) -> torch.Tensor:
@@ -34,14 +37,35 @@ def restore_whole(matrix: Matrix, stored: torch.Tensor) -> torch.Tensor:
     return plain.unflatten(-1, matrix.shape[-2:]) if matrix.blocks else plain
 
 
-def restore_planes(matrix: Matrix, stored: torch.Tensor, outputs: slice = _ALL, inputs: slice = _ALL) -> Planes:
+def covering_tiles(
+    matrix: Matrix, stored: torch.Tensor, rows: slice = _ALL, columns: slice = _ALL, device: Device = None
+) -> tuple[torch.Tensor, slice, slice]:
+    """The unpacked tiles that hold a block, and where it lies in them.
+
+    They move to `device` in stored order, and come as a view [..., panels, 16 rows, tiles, a tile's columns].
+    """
+    panels, rows = _cover(rows, matrix.size[0], PANEL_ROWS)
+    tiles, columns = _cover(columns, matrix.size[1], matrix.tile_columns)
+    size = PANEL_ROWS * matrix.tile_columns
+    block = _moved(stored[..., panels, tiles.start * size : tiles.stop * size], device)
+    block = block.view(*block.shape[:-1], tiles.stop - tiles.start, PANEL_ROWS, matrix.tile_columns)
+    return block.transpose(-3, -2), rows, columns
+
+
+def restore_planes(
+    matrix: Matrix, stored: torch.Tensor, outputs: slice = _ALL, inputs: slice = _ALL, device: Device = None
+) -> Planes:
     """A block of a packed matrix, always [..., outputs, inputs], with the shifts of the whole rows."""
     panels, outputs = _cover(outputs, matrix.out_in[0], PANEL_ROWS)
     pairs, inside = _cover(inputs, matrix.out_in[1], 2)
     if inside.start % 2 or inside.stop % 2:
         raise ValueError(f"12-bit weights can be cut at even columns only, not at {inputs.start}:{inputs.stop}")
-    low, high, shifts = planes_of(stored[..., panels, :])
-    block = low[..., 2 * pairs.start : 2 * pairs.stop], high[..., pairs], shifts
+    if inside.stop == matrix.out_in[1]:
+        block = planes_of(_moved(stored[..., panels, :], device))
+    else:
+        low, high, shifts = planes_of(stored[..., panels, :])
+        cut = low[..., 2 * pairs.start : 2 * pairs.stop], high[..., pairs], shifts
+        block = Planes(*(_moved(plane, device) for plane in cut))
     return Planes(*(plane.flatten(-3, -2)[..., outputs, :] for plane in block))
 
 
@@ -67,15 +91,9 @@ def whole_panels(plain: torch.Tensor) -> torch.Tensor:
 
 def fill_tiles(matrix: Matrix, rows: torch.Tensor, stored: torch.Tensor) -> None:
     """Shuffle `whole_panels` into an unpacked tensor."""
-    _tiles_of(matrix, stored).copy_(rows.unflatten(-1, (-1, matrix.tile_columns)))
+    covering_tiles(matrix, stored)[0].copy_(rows.unflatten(-1, (-1, matrix.tile_columns)))
     if matrix.blocks:
         stored[..., PANEL_ROWS * matrix.size[1] :] = 0
-
-
-def _tiles_of(matrix: Matrix, stored: torch.Tensor) -> torch.Tensor:
-    """A view of unpacked panels in plain order: [..., panels, 16 rows, tiles, a tile's columns]."""
-    tiles = stored[..., : PANEL_ROWS * matrix.size[1]].unflatten(-1, (-1, PANEL_ROWS, matrix.tile_columns))
-    return tiles.transpose(-3, -2)
 
 
 def planes_of(stored: torch.Tensor) -> Planes:
@@ -86,9 +104,9 @@ def planes_of(stored: torch.Tensor) -> Planes:
     return Planes(*(part.unflatten(-1, (PANEL_ROWS, width)) for part, width in zip(parts, widths, strict=True)))
 
 
-def _joined(matrix: Matrix, stored: torch.Tensor, outputs: slice, inputs: slice) -> torch.Tensor:
-    pairs, inside = _cover(inputs, matrix.out_in[1], 2)
-    return twelve_bit.join(restore_planes(matrix, stored, outputs, slice(2 * pairs.start, 2 * pairs.stop)))[..., inside]
+def _moved(stored: torch.Tensor, device: Device) -> torch.Tensor:
+    # Pageable memory has been read once `to` returns, so there is no need to wait for the GPU.
+    return stored if device is None else stored.to(device, non_blocking=stored.is_cpu and not stored.is_pinned())
 
 
 def _cover(wanted: slice, size: int, step: int) -> tuple[slice, slice]:
