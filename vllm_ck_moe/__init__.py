@@ -20,14 +20,15 @@ def register() -> None:
     envs.environment_variables["VLLM_CK_MOE_RELEASE"] = functools.partial(metadata.version, "vllm-ck-moe")
 
     mode = settings.current_mode()
-    if mode == "off":
-        return
     if reason := settings.version_refusal(__version__):
         if mode == "require":
             raise RuntimeError(f"VLLM_CK_MOE=require, but {reason}")
-        init_logger(settings.LOGGER).warning("ck-moe stays off: %s", reason)
-        return
+        init_logger(settings.LOGGER).warning("ck-moe stays off, and converted checkpoints will not load: %s", reason)
+    elif mode == "off":
+        from vllm_ck_moe import loading
 
-    from vllm_ck_moe.hooks import install
+        loading.install()
+    else:
+        from vllm_ck_moe import hooks
 
-    install()
+        hooks.install()

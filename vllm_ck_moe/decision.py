@@ -1,12 +1,13 @@
 """Whether the plugin takes a layer: a pure function of plain facts, so it needs no GPU and no vLLM."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import ck_moe
 from vllm_ck_moe.activations import ActivationSpec
 from vllm_ck_moe.settings import Mode
 
 MEASURED_ARCH = "sm90"
+LEFT_TO_VLLM = "vLLM's kernels cannot read them"
 # These models hand the experts' weights, or their unsummed outputs, to kernels of their own.
 _OWN_KERNELS = ("Ergo", "Flint", "MuseSpark", "NemotronShortcut", "Zaya")
 
@@ -23,7 +24,8 @@ class LayerFacts:
     quantization: str | None = None  # vLLM's name for it, if this layer is quantized
     scheme: ck_moe.Scheme | None = None  # how the kernels would run that
     scheme_fault: str | None = None  # or why they cannot
-    hidden: int = 0  # matters only with a scheme
+    hidden: int = 0  # matters only with a scheme, and for packing
+    intermediate: int = 0  # this rank's share; matters only for packing
     architecture: str = ""
     fused_shared_experts: int = 0
     arch: str = MEASURED_ARCH
@@ -45,6 +47,23 @@ def refusal(facts: LayerFacts, mode: Mode) -> str | None:
         return "VLLM_CK_MOE=off"
     reason = _layer_refusal(facts) or _deployment_refusal(facts)
     return reason or (_speed_refusal(facts) if mode == "auto" else None)
+
+
+def packing_refusal(facts: LayerFacts, mode: Mode) -> str | None:
+    """Why the layer cannot be held in 12 bits, or None if it can."""
+    if refusal(facts, mode):
+        return LEFT_TO_VLLM
+    if facts.scheme:
+        return "the weights are quantized"
+    if facts.dtype != "bfloat16":
+        return f"the model is in {facts.dtype}, not bfloat16"
+    if facts.hidden % 2 or facts.intermediate % 2:
+        return f"the sizes {facts.hidden} and {facts.intermediate} are not both even"
+    if facts.architecture.startswith("Inkling"):
+        return f"{facts.architecture} writes the experts' weights itself"
+    if "sharded" in facts.load_format:
+        return f"--load-format {facts.load_format} copies straight into the parameters"
+    return _speed_refusal(replace(facts, scheme=ck_moe.TWELVE_BIT)) if mode == "auto" else None
 
 
 def _layer_refusal(facts: LayerFacts) -> str | None:
@@ -107,7 +126,7 @@ def _speed_refusal(facts: LayerFacts) -> str | None:
         return "the kernels are not tuned for float32 (VLLM_CK_MOE=require runs them anyway)"
     if facts.scheme and facts.hidden % 32:
         return (
-            f"the quantized kernels are tuned for hidden sizes that are multiples of 32, not {facts.hidden} "
-            "(VLLM_CK_MOE=require runs them anyway)"
+            f"the {'12-bit' if facts.scheme.bits == 12 else 'quantized'} kernels are tuned for hidden sizes that are "
+            f"multiples of 32, not {facts.hidden} (VLLM_CK_MOE=require runs them anyway)"
         )
     return None

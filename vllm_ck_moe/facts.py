@@ -34,6 +34,7 @@ def layer_facts(layer: RoutedExperts, scheme: ck_moe.Scheme | None, scheme_fault
         scheme=scheme,
         scheme_fault=scheme_fault,
         hidden=moe.hidden_dim,
+        intermediate=moe.intermediate_size_per_partition,
         architecture=config.model_config.architecture if config.model_config else "",
         fused_shared_experts=layer.expert_map_manager.num_fused_shared_experts,
         arch=_device_arch(),

@@ -15,8 +15,10 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
 from vllm.model_executor.models.transformers.moe import TransformersRoutedExperts
 
+from vllm_ck_moe import loading
 from vllm_ck_moe.layers import CKRoutedExperts, CKRunner, required_error
 from vllm_ck_moe.method import CKMethod
+from vllm_ck_moe.packed_model import adapt_load_weights
 from vllm_ck_moe.report import describe_model, summary
 from vllm_ck_moe.settings import LOGGER, current_mode
 
@@ -44,6 +46,7 @@ _reviewed: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 @functools.cache
 def install() -> None:
+    loading.install()
     for stock in STAND_INS:
         if other := op_registry_oot.get(stock.__name__):
             reason = f"another plugin has replaced {stock.__name__} with {other.__module__}.{other.__name__}"
@@ -53,19 +56,21 @@ def install() -> None:
             return
     for stock, ours in STAND_INS.items():
         PluggableLayer.register_oot(ours, name=stock.__name__)
-    _review_after_loading(BaseModelLoader)
+    # vLLM has no hook that sees a whole model.
+    loading.wrap_loaders("create_model", _ready_to_pack)
+    loading.wrap_loaders("load_model", _with_review)
 
 
-def _review_after_loading(loader: type[BaseModelLoader]) -> None:
-    """vLLM has no hook that sees a whole loaded model, so every loader's `load_model` is wrapped."""
-    if load_model := vars(loader).get("load_model"):
-        loader.load_model = _with_review(load_model)
-    for subclass in loader.__subclasses__():
-        _review_after_loading(subclass)
+def _ready_to_pack(create_model: Callable[..., torch.nn.Module]) -> Callable[..., torch.nn.Module]:
+    def create_and_adapt(*args: Any, **kwargs: Any) -> torch.nn.Module:
+        model = create_model(*args, **kwargs)
+        adapt_load_weights(model)
+        return model
+
+    return create_and_adapt
 
 
 def _with_review(load_model: Callable[..., torch.nn.Module]) -> Callable[..., torch.nn.Module]:
-    @functools.wraps(load_model)
     def load_and_review(
         self: BaseModelLoader, vllm_config: VllmConfig, model_config: ModelConfig, *args: Any, **kwargs: Any
     ) -> torch.nn.Module:

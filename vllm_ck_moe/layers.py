@@ -15,11 +15,12 @@ from vllm.model_executor.layers.quantization.online.requantization import skip_c
 
 import ck_moe
 from vllm_ck_moe import routers
-from vllm_ck_moe.decision import refusal
+from vllm_ck_moe.decision import packing_refusal, refusal
 from vllm_ck_moe.facts import layer_facts
 from vllm_ck_moe.formats import Format, format_of
+from vllm_ck_moe.formats.twelve_bit import TwelveBit
 from vllm_ck_moe.method import CKMethod
-from vllm_ck_moe.settings import current_mode
+from vllm_ck_moe.settings import current_mode, wants_packing
 
 
 def required_error(layer_name: str, reason: str) -> RuntimeError:
@@ -43,6 +44,7 @@ class CKRoutedExperts(RoutedExperts):
     """Decides, as the layer is built, who computes it."""
 
     refusal: str | None = None
+    packing_refusal: str | None = None  # None too where 12 bits were not asked for
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         try:
@@ -58,9 +60,11 @@ class CKRoutedExperts(RoutedExperts):
         build_stock = functools.partial(super()._get_quant_method, prefix, quant_config, moe_config)
         mode, untouched = current_mode(), vars(moe_config).copy()
         method, format, fault = (None, None, None) if mode == "off" else _try_out(build_stock)
-        self.refusal = refusal(layer_facts(self, format.scheme if format else None, fault), mode)
+        facts, packs = layer_facts(self, format.scheme if format else None, fault), wants_packing()
+        self.refusal = refusal(facts, mode)
+        self.packing_refusal = packing_refusal(facts, mode) if packs else None
         if self.refusal is None and format is not None:
-            return CKMethod.take_over(method, self, format)
+            return CKMethod.take_over(method, self, TwelveBit(method) if packs and not self.packing_refusal else format)
         if mode == "require":
             raise required_error(prefix, str(self.refusal))
         vars(moe_config).update(untouched)
@@ -79,6 +83,10 @@ class CKRoutedExperts(RoutedExperts):
         rest = weight_name, shard_id, expert_id, return_success
         if not isinstance(method, CKMethod):
             return load(param, loaded_weight, *rest)
+        if method.intake.takes(param, loaded_weight, shard_id):
+            if (local := self._map_global_expert_id_to_local_expert_id(expert_id)) != -1:
+                method.intake.load(param, loaded_weight, shard_id, expert_id, local)
+            return local != -1 if return_success else None
         weights = method.weights
         loaded_weight = weights.format.before_loading(param, loaded_weight, shard_id)
         if weights.is_shuffled:  # Trainers push plain weights into a running model, with no processing afterwards.

@@ -18,7 +18,10 @@ from vllm.v1.worker.workspace import current_workspace_manager, is_workspace_man
 import ck_moe
 from vllm_ck_moe.facts import activation_spec
 from vllm_ck_moe.formats import Format
+from vllm_ck_moe.formats.twelve_bit import TwelveBit
+from vllm_ck_moe.intake import Intake, Packer, Placer
 from vllm_ck_moe.modular import CKExperts
+from vllm_ck_moe.packing import BATCH
 from vllm_ck_moe.warmup import warm_up
 from vllm_ck_moe.weights import ExpertWeights
 
@@ -29,6 +32,7 @@ class CKMethod(FusedMoEMethodBase):
     # Set once an engine has loaded the model. A bare layer compiles only what it is called with.
     warms_up = False
     weights: ExpertWeights
+    intake: Intake
     moe_kernel: Any
 
     @staticmethod
@@ -37,7 +41,11 @@ class CKMethod(FusedMoEMethodBase):
         method: CKMethod = object.__new__(_mixed_into(stock.__class__))
         method.__dict__.update(vars(stock))
         method.experts_cls, method.weights = CKExperts, ExpertWeights(layer, format, activation_spec(layer))
+        method.intake = (Packer if isinstance(format, TwelveBit) else Placer)(layer, method.weights)
         return method
+
+    def create_weights(self, layer: RoutedExperts, *args: Any, **kwargs: Any) -> None:
+        self.weights.format.create_weights(layer, functools.partial(super().create_weights, layer, *args, **kwargs))
 
     def maybe_roundup_sizes(
         self,
@@ -69,6 +77,7 @@ class CKMethod(FusedMoEMethodBase):
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         if self.uses_meta_device and not self.weights.is_shuffled:
             super().process_weights_after_loading(layer)
+        BATCH.flush()
         self.weights.shuffle()
         if self.moe_kernel is None:
             self.moe_quant_config = self.get_fused_moe_quant_config(layer)

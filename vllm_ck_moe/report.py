@@ -8,9 +8,11 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 import ck_moe
+from vllm_ck_moe.decision import LEFT_TO_VLLM
 from vllm_ck_moe.layers import CKRunner
 from vllm_ck_moe.method import CKMethod
 from vllm_ck_moe.routers import routing_of
+from vllm_ck_moe.settings import wants_packing
 
 
 @dataclass(frozen=True)
@@ -19,8 +21,13 @@ class LayerReport:
     routing: bool  # our routing runs
     fused: bool  # both run in one call
     detail: str  # the shape and the source of its tiles, or why the layer is left to vLLM
+    packed: bool = False  # its weights are held in 12 bits
+    packing_refusal: str | None = None  # or why not, where that was asked for
 
     def __str__(self) -> str:
+        return self._placement() + (f"; not in 12 bits: {self.packing_refusal}" if self.packing_refusal else "")
+
+    def _placement(self) -> str:
         if not self.experts:
             return f"left to vLLM: {self.detail}"
         if not self.routing:
@@ -32,9 +39,10 @@ def describe_layer(runner: MoERunner) -> LayerReport:
     """`runner` is what FusedMoEFactory returns, with its weights processed after loading."""
     layer = getattr(runner, "routed_experts", runner)
     method = getattr(layer, "quant_method", None)
+    not_packed = getattr(layer, "packing_refusal", LEFT_TO_VLLM if wants_packing() else None)
     if not isinstance(method, CKMethod):
         reason = getattr(layer, "refusal", None) or f"the model computes its experts in {type(layer).__name__}"
-        return LayerReport(experts=False, routing=False, fused=False, detail=reason)
+        return LayerReport(experts=False, routing=False, fused=False, detail=reason, packing_refusal=not_packed)
     problem = method.problem()
     detail = (
         f"{problem.experts} of {problem.global_experts} experts, top-{problem.top_k}, "
@@ -42,13 +50,16 @@ def describe_layer(runner: MoERunner) -> LayerReport:
         f"tiles: {ck_moe.plan_source(problem)}"
     )
     routing = type(runner) is CKRunner and routing_of(runner.router, method.moe.num_logical_experts) is not None
-    return LayerReport(True, routing, routing and runner.fused_routing() is not None, detail)
+    fused = routing and runner.fused_routing() is not None
+    return LayerReport(True, routing, fused, detail, problem.scheme == ck_moe.TWELVE_BIT, not_packed)
 
 
 def _number_formats(problem: ck_moe.Problem) -> str:
     dtype, scheme = str(problem.dtype).removeprefix("torch."), problem.scheme
     if scheme is None:
         return dtype
+    if scheme == ck_moe.TWELVE_BIT:
+        return f"{dtype} in 12 bits"
     scales = " and ".join(dict.fromkeys(_scale_span(*block) for block in (scheme.w13_block, scheme.w2_block)))
     zeros = " with zero points" if scheme.zero_points else ""
     inputs = f"{dtype} or {scheme.format}" if scheme.quantize_inputs else dtype
@@ -85,6 +96,8 @@ def summary(reports: dict[str, LayerReport]) -> str:
     for name, report in reports.items():
         groups[report].append(name)
     lines = [f"ck-moe runs {sum(report.experts for report in reports.values())} of {len(reports)} MoE layers"]
+    if any(report.packed or report.packing_refusal for report in groups):
+        lines[0] += f", {sum(report.packed for report in reports.values())} in 12 bits"
     for report, (first, *others) in groups.items():
         lines.append(f"  {first}{f' and {len(others)} more' if others else ''}: {report}")
     return "\n".join(lines)

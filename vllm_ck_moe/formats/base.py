@@ -1,5 +1,6 @@
 """What an adapter says about one of vLLM's MoE methods. The base class is the adapter for 16-bit weights."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,13 +38,19 @@ class Format:
         """The padding that loading needs. The kernels need none."""
         return hidden, intermediate
 
+    def create_weights(self, layer: RoutedExperts, create_stock: Callable[[], None]) -> None:
+        create_stock()
+
     def before_loading(self, param: torch.Tensor, loaded: torch.Tensor, shard_id: str) -> torch.Tensor:
         """A checkpoint's tensor, as vLLM's loader must see it."""
         return loaded
 
     def take(self, layer: RoutedExperts, matrix: str) -> torch.Tensor | ck_moe.Quantized:
         """The loaded matrix for `prepare_experts`, in the memory that it has. The parameters are spent after this."""
-        return self.parameter(layer, matrix, self.values)
+        values = self.parameter(layer, matrix, self.values)
+        if self.scales is None:
+            return values
+        return ck_moe.Quantized(values, self.kernel_scales(matrix, self.parameter(layer, matrix, self.scales)))
 
     def kernel_scales(self, matrix: str, loaded: torch.Tensor) -> torch.Tensor:
         """A parameter of scales in the shape that `Quantized` has."""

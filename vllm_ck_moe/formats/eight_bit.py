@@ -57,10 +57,6 @@ class EightBit(Format):
             raise ValueError(f"{size} weights in blocks of {block} need {cdiv(size, block)} scales, not {scales.shape}")
         return scales.repeat_interleave(repeats, axis).narrow(axis, 0, cdiv(size, block // repeats))
 
-    def take(self, layer: RoutedExperts, matrix: str) -> ck_moe.Quantized:
-        scales = self.kernel_scales(matrix, self.parameter(layer, matrix, self.scales))
-        return ck_moe.Quantized(self.parameter(layer, matrix, self.values), scales)
-
     def kernel_scales(self, matrix: str, loaded: torch.Tensor) -> torch.Tensor:
         if self._block == PER_TENSOR:  # gate and up have a scale each, or share one
             return loaded.reshape(len(loaded), -1, 1).expand(-1, self.moe.w13_num_shards if matrix == "w13" else 1, 1)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.utils.math_utils import round_up
 
 import ck_moe
@@ -19,9 +18,6 @@ class Mxfp4(Format):
         self.scheme = ck_moe.Scheme("mxfp4", (1, _GROUP), (1, _GROUP), self.moe.in_dtype)
         self.check_hidden(_GROUP)
         self.check_cut(_GROUP)
-
-    def take(self, layer: RoutedExperts, matrix: str) -> ck_moe.Quantized:
-        return ck_moe.Quantized(*(self.parameter(layer, matrix, suffix) for suffix in (self.values, self.scales)))
 
 
 class PackedMxfp4(Mxfp4):
