@@ -29,6 +29,7 @@ from ck_moe_weights.folder import Folder
 from ck_moe_weights.shards import Shard
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+Work = Callable[[Path, Path], object]
 _LAYER = re.compile(r"(?<=layers\.)\d+")
 
 
@@ -64,7 +65,7 @@ def copy(source: Path, target: Path) -> None:
     subprocess.run(["sync", "--", *target.rglob("*")], check=True)
 
 
-def timed(work: Callable[[Path, Path], object], source: Path, target: Path) -> tuple[float, int]:
+def timed(work: Work, source: Path, target: Path) -> tuple[float, int]:
     """In a fresh process, after its imports: the seconds, and the most bytes that it ever had resident."""
     start = time.perf_counter()
     work(source, target)
@@ -91,7 +92,7 @@ def main(
     rounds: Annotated[int, typer.Option(min=1)] = 5,
 ) -> None:
     """The three take turns, so that a change in the machine's speed reaches them all."""
-    works = {"cp and sync": copy, "convert": convert, "convert --pack": partial(convert, pack=True)}
+    works: dict[str, Work] = {"cp and sync": copy, "convert": convert, "convert --pack": partial(convert, pack=True)}
     results: dict[str, list[tuple[float, int]]] = {label: [] for label in works}
     fresh = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
     with tempfile.TemporaryDirectory(dir=scratch) as temporary, fresh:

@@ -39,9 +39,9 @@ def show(report: Report, outcome: str, as_json: bool) -> None:
     # Names of files and tensors are the user's text, and may hold brackets.
     console = Console(markup=False, emoji=False, highlight=False)
     if report.matrices:
-        table = Table(Column("Expert tensors", overflow="fold"), "Count", "Type", "Shape", "Stored as", box=None)
+        table = Table(Column("Expert tensors", overflow="fold"), "Count", "Shape", "Stored as", box=None)
         for kind in report.matrices:
-            table.add_row(*(str(kind[key]) for key in ("pattern", "count", "dtype", "shape", "stored_shape")))
+            table.add_row(*(str(kind[key]) for key in ("pattern", "count", "shape", "stored_shape")))
         console.print(table, "")
     table = Table("", Column(overflow="fold"), box=None, show_header=False)
     for label, value in _facts(report).items():

@@ -12,9 +12,10 @@ import torch
 import xxhash
 
 from ck_moe_weights import panels
-from ck_moe_weights.marker import ITEM_BYTES, PANEL_ROWS, Matrix
+from ck_moe_weights.marker import PANEL_ROWS, Matrix
 from ck_moe_weights.packing import pack_panels
 from ck_moe_weights.pieces import Piece
+from ck_moe_weights.shards import ITEM_BYTES
 
 _ROUNDED = np.dtype([("position", "<u4"), ("bits", "<i2")])
 _RECORD_HEAD = struct.Struct("<QQI")
@@ -73,7 +74,7 @@ def encode(piece: Piece, plain: np.ndarray) -> tuple[np.ndarray, Record]:
     stored, rounded = plain, b""
     if matrix := piece.matrix:
         stored = buffer("stored", piece.stored.size)
-        rows, target = _rows(piece, matrix, plain), _panels(matrix, stored)
+        rows, target = _rows(piece, matrix, plain), _panels(piece, matrix, stored)
         try:
             rounded = _pack(rows, target) if matrix.packed else _shuffle(matrix, rows, target)
         except ValueError as error:
@@ -90,7 +91,7 @@ def decode(piece: Piece, stored: np.ndarray, record: Record) -> np.ndarray | Non
     if matrix := piece.matrix:
         columns = (matrix.out_in if matrix.packed else matrix.size)[1]
         block = replace(matrix, shape=(piece.rows, columns), transposed=False)
-        rows = panels.restore(block, _panels(matrix, stored)).contiguous().view(_ITEMS[ITEM_BYTES[matrix.dtype]])
+        rows = panels.restore(block, _panels(piece, matrix, stored)).contiguous().view(_items(piece))
         if record.rounded:
             rounded = np.frombuffer(record.rounded, _ROUNDED)
             rows.numpy().ravel()[rounded["position"]] = rounded["bits"]
@@ -102,13 +103,20 @@ def _stored_sum(stored: np.ndarray, plain_sum: int, rounded: bytes) -> int:
     return checksum(rounded + plain_sum.to_bytes(8, "little"), checksum(stored))
 
 
+def _items(piece: Piece) -> torch.dtype:
+    """Integers, so that every bit is kept."""
+    return _ITEMS[ITEM_BYTES[piece.tensor.dtype]]
+
+
 def _rows(piece: Piece, matrix: Matrix, plain: np.ndarray) -> torch.Tensor:
-    items = torch.from_numpy(plain).view(_ITEMS[ITEM_BYTES[matrix.dtype]])
+    items = torch.from_numpy(plain).view(_items(piece))
     return items.view(-1, piece.rows).T if matrix.packed and matrix.transposed else items.view(piece.rows, -1)
 
 
-def _panels(matrix: Matrix, stored: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(stored).view(_ITEMS[ITEM_BYTES[matrix.stored_dtype]]).view(-1, matrix.stored_shape[-1])
+def _panels(piece: Piece, matrix: Matrix, stored: np.ndarray) -> torch.Tensor:
+    return (
+        torch.from_numpy(stored).view(torch.uint8 if matrix.packed else _items(piece)).view(-1, matrix.stored_shape[-1])
+    )
 
 
 def _shuffle(matrix: Matrix, rows: torch.Tensor, target: torch.Tensor) -> bytes:

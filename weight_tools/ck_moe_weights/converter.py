@@ -20,7 +20,7 @@ from ck_moe_weights.shards import Shard
 from ck_moe_weights.staging import Stage, check_new, free_bytes
 from ck_moe_weights.workers import Progress, Workers
 
-# Records take 1/100,000 of the weights. Rounded weights take more, and are not known beforehand: Granite's take 0.02%.
+# Room for the undo files. How many weights packing rounds is not known beforehand: Granite's take 0.03% of it.
 _UNDO_SHARE = {False: 0.0001, True: 0.002}
 
 

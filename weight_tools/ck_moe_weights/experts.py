@@ -19,8 +19,9 @@ _PARTS = {
     **dict.fromkeys(("gate_up_proj", "w13", "input_linear"), "gate_up"),
     **dict.fromkeys(("down_proj", "w2", "output_linear"), "down"),
 }
+_UNNAMED_STACK = r"block_sparse_moe\.(?=\w+_linear)|moe\."  # Granite's and Step's
 _MATRIX = re.compile(
-    rf"(?P<module>(?:{_BLOCK}experts\.(?:(?P<expert>[0-9]+)\.)?|block_sparse_moe\.|moe\.)(?P<part>{'|'.join(_PARTS)}))"
+    rf"(?P<module>(?:{_BLOCK}experts\.(?:(?P<expert>[0-9]+)\.)?|{_UNNAMED_STACK})(?P<part>{'|'.join(_PARTS)}))"
     r"(?P<suffix>|[._]weight|\.weight_packed|\.qweight|_blocks)"
 )
 _FLOATS = ("BF16", "F16", "F32")
@@ -102,7 +103,7 @@ def _matrix(architecture: Architecture, found: _Found, pack: bool) -> Matrix:
     if pack and inputs % 2:
         raise ValueError(f"only rows of even length can be packed, and {tensor.name} has {inputs}: drop --pack")
     in_out = transposed != (found.suffix == ".qweight")
-    return Matrix(name_pattern(tensor.name), found.part, tensor.dtype, tensor.shape, in_out, pack)
+    return Matrix(name_pattern(tensor.name), found.part, tensor.shape, in_out, pack)
 
 
 def _shapes(suffix: str, dtype: str, outputs: int, inputs: int) -> list[tuple[int, ...]]:

@@ -15,9 +15,8 @@ from typing import Any
 KEY = "ck_moe"
 VERSION = 1
 PANEL_ROWS = 16
-ITEM_BYTES = {"U8": 1, "I8": 1, "F8_E4M3": 1, "BF16": 2, "F16": 2, "F32": 4, "I32": 4}
 
-_TILE_BYTES = 64
+_TILE_COLUMNS = 32
 # gpt-oss's loaders reshape their blocks before they look at them, so only a wrong size stops them.
 _GUARD_BYTES = 8
 _PARTS = ("gate", "up", "gate_up", "down")
@@ -33,12 +32,12 @@ def name_pattern(name: str) -> str:
 class Matrix:
     """One kind of converted tensor: an expert's matrix, or a stack of them.
 
-    `dtype` (as safetensors spells it) and `shape` are the plain tensor's. `transposed` says that it lies [in, out].
+    `shape` is the plain tensor's, and `transposed` says that it lies [in, out]. Nothing depends on the dtype, which
+    can differ between layers.
     """
 
     pattern: str
     part: str
-    dtype: str
     shape: tuple[int, ...]
     transposed: bool = False
     packed: bool = False
@@ -46,10 +45,10 @@ class Matrix:
     def __post_init__(self) -> None:
         sized = 2 <= len(self.shape) <= 4 and all(type(size) is int and size > 0 for size in self.shape)
         typed = isinstance(self.pattern, str) and type(self.transposed) is type(self.packed) is bool
-        if not (sized and typed and self.part in _PARTS and self.dtype in ITEM_BYTES):
+        if not (sized and typed and self.part in _PARTS):
             raise ValueError(f"{self} is no expert matrix")
-        if self.packed and (self.dtype != "BF16" or self.blocks or self.out_in[1] % 2):
-            raise ValueError(f"12 bits need BF16 rows of even length, not {self.dtype} {list(self.shape)}")
+        if self.packed and (self.blocks or self.out_in[1] % 2):
+            raise ValueError(f"12 bits need rows of even length, not {list(self.shape)}")
 
     @property
     def blocks(self) -> bool:
@@ -74,11 +73,7 @@ class Matrix:
 
     @cached_property
     def tile_columns(self) -> int:
-        return math.gcd(self.size[1], _TILE_BYTES // ITEM_BYTES[self.dtype])
-
-    @property
-    def stored_dtype(self) -> str:
-        return "U8" if self.packed else self.dtype
+        return math.gcd(self.size[1], _TILE_COLUMNS)
 
     @cached_property
     def stored_shape(self) -> tuple[int, ...]:

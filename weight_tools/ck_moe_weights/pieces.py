@@ -10,8 +10,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ck_moe_weights.marker import ITEM_BYTES, PANEL_ROWS, Matrix
-from ck_moe_weights.shards import Shard, Tensor
+from ck_moe_weights.marker import PANEL_ROWS, Matrix
+from ck_moe_weights.shards import ITEM_BYTES, Shard, Tensor
 
 PIECE_BYTES = 1 << 21
 _STRIP_PIECES = 8  # a strip of columns takes a read for each row, so it is made wider
@@ -75,9 +75,9 @@ def cut(plain: Shard, stored: Shard, matrices: dict[str, Matrix], piece_bytes: i
 
 
 def _cut_matrices(tensor: Tensor, matrix: Matrix, source: int, target: int, piece_bytes: int) -> Iterator[Piece]:
-    item, turned = ITEM_BYTES[matrix.dtype], matrix.packed and matrix.transposed
+    item, turned = ITEM_BYTES[tensor.dtype], matrix.packed and matrix.transposed
     rows, columns = matrix.out_in if turned else matrix.size
-    panel_bytes = matrix.stored_shape[-1] * ITEM_BYTES[matrix.stored_dtype]
+    panel_bytes = matrix.stored_shape[-1] * (1 if matrix.packed else item)
     step = PANEL_ROWS * max(1, piece_bytes * (_STRIP_PIECES if turned else 1) // (PANEL_ROWS * columns * item))
     for expert in range(math.prod(matrix.stack)):
         start = source + expert * rows * columns * item

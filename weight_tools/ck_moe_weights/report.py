@@ -28,7 +28,6 @@ class Report:
 
 def count_kinds(matrices: dict[str, Matrix]) -> list[dict[str, Any]]:
     return [
-        {"pattern": kind.pattern, "count": count, "dtype": kind.dtype}
-        | {"shape": list(kind.shape), "stored_shape": list(kind.stored_shape)}
+        {"pattern": kind.pattern, "count": count, "shape": list(kind.shape), "stored_shape": list(kind.stored_shape)}
         for kind, count in Counter(matrices.values()).items()
     ]

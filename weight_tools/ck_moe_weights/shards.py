@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ck_moe_weights.marker import ITEM_BYTES, KEY, VERSION, Matrix
+from ck_moe_weights.marker import KEY, VERSION, Matrix
 
+ITEM_BYTES = {"U8": 1, "I8": 1, "F8_E4M3": 1, "BF16": 2, "F16": 2, "F32": 4, "I32": 4}  # the dtypes of experts
+LFS_POINTER = b"version https://git-lfs"
 _METADATA = "__metadata__"
 _LARGEST_HEADER = 100_000_000  # as in safetensors
-LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +78,7 @@ class Shard:
         for tensor in self.tensors:
             dtype, shape, size = tensor.dtype, tensor.shape, tensor.size
             if matrix := matrices.get(tensor.name):
-                dtype, shape = matrix.stored_dtype, matrix.stored_shape
+                dtype, shape = "U8" if matrix.packed else dtype, matrix.stored_shape
                 size = math.prod(shape) * ITEM_BYTES[dtype]
             tensors.append(Tensor(tensor.name, dtype, shape, end, size))
             end += size
