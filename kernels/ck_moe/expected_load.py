@@ -33,6 +33,10 @@ class Load:
         """The one-kernel form's busy blocks."""
         return self.active_experts * triton.cdiv(self.intermediate, width)
 
+    def slice_width(self, processors: int) -> int:
+        """The widest that still gives most multiprocessors a block: it leaves the fewest partial sums."""
+        return next((width for width in (128, 64) if self.slices(width) >= 0.7 * processors), 32)
+
     def waves(self, blocks: int, processors: int) -> float:
         """Of a grouped GEMM with tiles of 128 tokens and this many weight blocks for each."""
         return self.active_experts * max(1.0, self.group / 128 + 0.5) * blocks / processors
@@ -40,6 +44,11 @@ class Load:
     @property
     def memory_bound(self) -> bool:
         return self.group <= _MEMORY_BOUND_GROUP
+
+    @property
+    def one_tile_each(self) -> bool:
+        """Whether most experts have exactly one token tile, as the up GEMM assumes when it prefetches."""
+        return self.group >= 1.5 and self.memory_bound
 
     @property
     def routed_tokens(self) -> int:

@@ -130,7 +130,7 @@ def _decoding_faults(gemm: GemmPlan, tile: int, layout: PackedLayout, problem: P
             yield "the hopper pipeline needs 4 warps, 128 rows, depth 64, 2 stages and 1 to 3 blocks"
         if gemm.widths < 1 or tile >> gemm.widths < 4:
             yield "widths must be 1 or more, and leave 8 tokens in the narrowest"
-        if gemm.rows * tile * gemm.blocks * layout.plane_bits > 256 * 128 * 4:
+        if gemm.rows * tile * gemm.blocks * layout.plane_bits > 256 * 128 * 4 or (gemm.blocks > 1 and tile >= 128):
             yield "the hopper pipeline has too few registers for this tile with so many rows and blocks"
 
 

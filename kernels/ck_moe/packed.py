@@ -57,7 +57,9 @@ def load_codes(
     PANEL: tl.constexpr = W.panel // EACH
     across = tl.multiple_of(k // EACH, BLOCK_K // EACH) + tl.arange(0, BLOCK_K // EACH)
     place = line if W.planes == 1 else (line // 8 * W.planes + PLANE) * 8 + line % 8
-    offsets = (place * PANEL)[:, None] + (across // PANEL * (W.stored_rows * W.planes * PANEL) + across % PANEL)[None, :]
+    offsets = (place * PANEL)[:, None] + (across // PANEL * (W.stored_rows * W.planes * PANEL) + across % PANEL)[
+        None, :
+    ]
     inside = below(line, W.stored_rows, line.shape[0])[:, None] & below(across * EACH, W.padded_depth, BLOCK_K)[None, :]
     return tl.load(matrix + offsets, inside, 0.0, eviction_policy="evict_first")
 

@@ -83,7 +83,9 @@ TWELVE_BIT = Scheme("bf12", (1, None), (1, None))
 @torch.no_grad()
 def pack_weights(weights: torch.Tensor) -> Quantized:
     """Finite bf16 weights [..., rows, depth] in the form that TWELVE_BIT takes."""
-    if weights.ndim < 3:
+    if weights.ndim < 2 or not weights.shape[-1]:
+        raise ValueError(f"weights must have shape [..., rows, depth], not {list(weights.shape)}")
+    if weights.ndim == 2:
         planes = twelve_bit.split(weights)
         return Quantized(twelve_bit.interleave(planes), planes.shifts)
     *rows, depth = weights.shape

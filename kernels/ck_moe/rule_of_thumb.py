@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import triton
 
-from ck_moe import rule_quantized
+from ck_moe import rule_quantized, rule_twelve_bit
 from ck_moe.expected_load import Load
 from ck_moe.limits import find_fault
 from ck_moe.plans import GemmPlan, GroupedPlan, OneKernelPlan, Plan, Problem
@@ -23,7 +23,10 @@ def guess_plan(problem: Problem, tokens: int) -> Plan:
 def _candidates(problem: Problem, load: Load) -> Iterator[Plan]:
     if problem.device.arch == "interpreter":
         yield _interpreted(problem, load)
-    yield from (_unquantized if problem.scheme is None else rule_quantized.candidates)(problem, load)
+    if problem.scheme is None:
+        yield from _unquantized(problem, load)
+    else:
+        yield from (rule_twelve_bit if problem.weight_bits == 12 else rule_quantized).candidates(problem, load)
 
 
 def _unquantized(problem: Problem, load: Load) -> Iterator[Plan]:

@@ -25,7 +25,11 @@ def candidates(problem: Problem, load: Load) -> Iterator[Plan]:
     yield _decoding(problem, load)
     if not few:
         yield _quantizing(problem, load)
+    yield from portable(problem, load, few)
 
+
+def portable(problem: Problem, load: Load, few: bool) -> Iterator[Plan]:
+    """Plans for any GPU. `few` says that the batch suits the one-kernel form."""
     up, down = (min(64, layout.group) for layout in problem.packed_layouts)
     if few:
         yield OneKernelPlan(16, down, up, 2, 64, 2, 4, routed_tokens=4 if load.routed_tokens else 0)
@@ -35,8 +39,8 @@ def candidates(problem: Problem, load: Load) -> Iterator[Plan]:
 
 def _one_kernel(problem: Problem, load: Load) -> OneKernelPlan:
     """Short rings: more in flight only delays the first step. Feeders take time to start, and registers."""
-    processors, bits = problem.device.processors, triton.next_power_of_2(problem.weight_bits)
-    width = next((width for width in (128, 64) if load.slices(width) >= 0.7 * processors), 32)
+    processors, bits = problem.device.processors, problem.weight_bits
+    width = load.slice_width(processors)
     lonely, crowded = load.slices(width) <= processors, load.slices(width) > 2 * processors
     long_and_thin = lonely and width == 32 and problem.hidden >= 4096
     return OneKernelPlan(
@@ -55,8 +59,7 @@ def _one_kernel(problem: Problem, load: Load) -> OneKernelPlan:
 
 
 def _up_prefetch(problem: Problem, load: Load) -> int:
-    """Up's guess at its first weights is right only when most experts have one tile."""
-    return 8 * _STEP_BITS // problem.weight_bits if load.group >= 1.5 and load.memory_bound else 0
+    return 8 * _STEP_BITS // problem.weight_bits if load.one_tile_each else 0
 
 
 def _quantizing(problem: Problem, load: Load) -> GroupedPlan:

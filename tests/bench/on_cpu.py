@@ -8,13 +8,13 @@ import sys
 from pathlib import Path
 
 from ck_moe_weights import QUANTIZATIONS, MoEShape
-from vllm_ck_moe.bench.shapes import PLAIN, Job
+from vllm_ck_moe.bench.shapes import PACKED, PLAIN, Job
 
 SHAPE = MoEShape(4, 2, 256, 128)
 GPT_OSS = MoEShape(4, 2, 160, 96, activation="swigluoai", expert_bias=True)
 JOBS = [
-    *(Job(format, SHAPE, tokens=(3,), format=format) for format in (PLAIN, *QUANTIZATIONS)),
-    *(Job(f"gpt-oss {format}", GPT_OSS, tokens=(3,), format=format) for format in (PLAIN, "mxfp4")),
+    *(Job(format, SHAPE, tokens=(3,), format=format) for format in (PLAIN, PACKED, *QUANTIZATIONS)),
+    *(Job(f"gpt-oss {format}", GPT_OSS, tokens=(3,), format=format) for format in (PLAIN, PACKED, "mxfp4")),
     Job("a cut through a block", MoEShape(4, 2, 256, 192), tokens=(3,), format="fp8-block"),
     Job("fp16", SHAPE, "float16", tokens=(3,), format="int4-zp"),
 ]

@@ -13,9 +13,9 @@ from ck_moe.reference import RelativeError
 from ck_moe_weights import QUANTIZATIONS, MoEShape, quantization_name
 from tests.bench.on_cpu import JOBS
 from tests.kernels.offline import H100
-from vllm_ck_moe.bench import checkpoint, precompile
+from vllm_ck_moe.bench import checkpoint, command, precompile
 from vllm_ck_moe.bench.results import Cell
-from vllm_ck_moe.bench.shapes import NAMED_SHAPES, QUANTIZED_GRID, Job
+from vllm_ck_moe.bench.shapes import NAMED_SHAPES, PACKED, QUANTIZED_GRID, Job
 from vllm_ck_moe.bench.workers import waves
 from vllm_ck_moe.bench.workload import QuantizedLayer, Workload, activation_of, cold_copies, random_layer
 
@@ -116,6 +116,19 @@ def test_the_floor_follows_the_format(name, format, one_token, many_tokens):
     assert layer.floor_us(16384, shape.experts) == pytest.approx(many_tokens, abs=0.05)
 
 
+def test_12_bits_lower_the_floor_and_not_the_bound():
+    layer = random_layer(Job("shape", NAMED_SHAPES["qwen3-30b"], format=PACKED), "meta")
+    assert layer.floor_us(1, 8) == pytest.approx(18.3, abs=0.05)
+    cell = Cell("shape", "uniform", 64, PACKED)
+    cell.judge(ours=RelativeError(0.006, 0.007), stock=RelativeError(0.004, 0.005))
+    assert "ours has relative error" in cell.failure
+
+
+def test_12_bits_need_bf16():
+    with pytest.raises(ValueError, match=r"shape: .*needs dtype torch\.bfloat16"):
+        command.check([Job("shape", SHAPE, "float16", format=PACKED)])
+
+
 def test_the_grid_is_one_wave_on_an_h100_and_far_exceeds_l2():
     assert waves(GRID, 78 * 2**30, most=16) == [GRID]
     for job in GRID:
@@ -154,8 +167,8 @@ def test_weight_only_formats_get_no_room_for_quantized_activations():
 
 def test_each_format_loads_into_vllms_layer(tmp_path):
     pytest.importorskip("vllm")
-    command = [sys.executable, "-m", "tests.bench.on_cpu", tmp_path]
-    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    arguments = [sys.executable, "-m", "tests.bench.on_cpu", tmp_path]
+    result = subprocess.run(arguments, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
     errors = json.loads(result.stdout.splitlines()[-1])
     assert list(errors) == [job.name for job in JOBS]

@@ -75,7 +75,7 @@ class MetaLayer:
 
 def quantized_calls(device):
     """Each format on Hopper's forced plans with every option, and elsewhere on the plans that the library picks."""
-    for name in ("fp8-block", "int8", "int4-64-zeros-fp16", "mxfp4"):
+    for name in ("fp8-block", "int8", "int4-64-zeros-fp16", "mxfp4", "bf12"):
         scheme = SCHEMES[name]
         for path in plans.paths(scheme):
             smoothed = scheme.format == "int8" and path == "quantizing"
@@ -116,6 +116,7 @@ def missed_by_warm_up(device):
         (256, 8, 7168, 256, False, SCHEMES["int4"]),
         (32, 4, 2880, 2880, True, SCHEMES["mxfp4"]),
         (24, 2, 1024, 176, False, SCHEMES["int8"], True),
+        (128, 8, 2048, 768, False, SCHEMES["bf12"]),
     ):
         layer = MetaLayer(device, *sizes)
         for most in (100, MOST_TOKENS):

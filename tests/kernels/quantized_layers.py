@@ -8,7 +8,7 @@ import torch
 from hypothesis import strategies as st
 
 import ck_moe
-from ck_moe import Quantized, Scheme, reference
+from ck_moe import Quantized, Scheme, reference, twelve_bit
 from ck_moe.launch import describe
 from tests.kernels import plans
 from tests.kernels.layers import Layer, assert_accurate, normal, random_routes
@@ -31,15 +31,17 @@ SCHEMES = {
     "int4-64-zeros-fp16": scheme("int4", (1, 64), dtype=torch.float16, zero_points=True),
     "int4-32-fp16": scheme("int4", (1, 32), dtype=torch.float16),
     "mxfp4": scheme("mxfp4", (1, 32)),
+    "bf12": ck_moe.TWELVE_BIT,
 }
-ONE_OF_EACH = ("fp8-block", "int8", "int4", "mxfp4")
+ONE_OF_EACH = ("fp8-block", "int8", "int4", "mxfp4", "bf12")
 EIGHT_BIT_BLOCKS = st.tuples(st.sampled_from([1, 8, 24, 128, None]), st.sampled_from([32, 64, 128, None]))
 ANY_SCHEME = st.sampled_from(list(SCHEMES.values())) | st.builds(
     scheme, st.sampled_from(["fp8", "int8"]), EIGHT_BIT_BLOCKS, EIGHT_BIT_BLOCKS
 )
 
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-_CODE_SPREAD = {"fp8": 100.0, "int8": 40.0, "int4": 3.0, "mxfp4": 2.5}
+_CODE_SPREAD = {"fp8": 100.0, "int8": 40.0, "int4": 3.0, "mxfp4": 2.5, "bf12": 100.0}
+_BF12_SHIFT = 122  # under which the codes reach 2,040
 _PRIMES = torch.tensor([131, 149, 163, 181, 197, 211, 229, 251])
 
 
@@ -67,6 +69,9 @@ def encode(numbers, format):
         return numbers.round().clamp(-128, 127).to(torch.int8)
     if format == "int4":
         return pack_nibbles(numbers.round().clamp(-8, 7) + 8)
+    if format == "bf12":
+        shifts = numbers.new_full((*numbers.shape[:-1], 1), _BF12_SHIFT, dtype=torch.uint8)
+        return twelve_bit.interleave(twelve_bit.split(numbers.bfloat16().clamp(-2040, 2040), shifts))
     boundaries = ((_E2M1[1:] + _E2M1[:-1]) / 2).to(numbers.device)
     return pack_nibbles(torch.bucketize(numbers.float().abs(), boundaries, out_int32=True) + 8 * (numbers < 0))
 
@@ -76,8 +81,8 @@ def stack(values, scheme, block, halves, scales, zeros=None):
     experts, rows, depth = len(values), values.shape[1] // halves, values.shape[2] * 8 // scheme.bits
     shape = torch.Size((experts, halves * -(-rows // (block[0] or rows)), -(-depth // (block[1] or depth))))
     factors = torch.as_tensor(scales(shape), dtype=torch.float64).expand(shape)
-    if scheme.format == "mxfp4":
-        factors = (factors.log2().round() + 127).to(torch.uint8)
+    if bias := {"mxfp4": 127, "bf12": _BF12_SHIFT}.get(scheme.format):
+        factors = (factors.log2().round() + bias).to(torch.uint8)
     else:
         factors = factors.to(scheme.dtype if scheme.format == "int4" else torch.float32)
     points = None

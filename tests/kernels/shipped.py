@@ -10,7 +10,7 @@ from ck_moe import tables
 from ck_moe_weights import QUANTIZATIONS
 from tests.kernels.offline import H100, TARGETS
 from vllm_ck_moe.bench.codes import scheme_of
-from vllm_ck_moe.bench.shapes import NAMED_SHAPES, QUANTIZED_GRID
+from vllm_ck_moe.bench.shapes import GRID_SHAPES, NAMED_SHAPES, QUANTIZED_GRID
 
 SHIPPED = sorted(tables.SHIPPED.glob("*.json"))
 
@@ -40,11 +40,16 @@ def shipped_plans():
             yield f"{path.stem}-{row}", problem, most, plan
 
 
-def _grid_problem(shape, format):
+def _grid_problem(shape, scheme):
     sizes = shape.experts, shape.top_k, shape.hidden, shape.intermediate, shape.gated
-    return ck_moe.Problem(*sizes, torch.bfloat16, shape.experts, H100, scheme_of(QUANTIZATIONS[format], torch.bfloat16))
+    return ck_moe.Problem(*sizes, torch.bfloat16, shape.experts, H100, scheme)
 
 
 GRID_PROBLEMS = [
-    _grid_problem(NAMED_SHAPES[name], format) for name, formats in QUANTIZED_GRID.items() for format in formats
+    *(
+        _grid_problem(NAMED_SHAPES[name], scheme_of(QUANTIZATIONS[format], torch.bfloat16))
+        for name, formats in QUANTIZED_GRID.items()
+        for format in formats
+    ),
+    *(_grid_problem(NAMED_SHAPES[name], ck_moe.TWELVE_BIT) for name in GRID_SHAPES),
 ]

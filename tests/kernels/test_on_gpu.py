@@ -80,7 +80,7 @@ def test_a_graph_of_layers_replays_on_new_inputs_and_a_scrambled_workspace(devic
     assert_replays(Layer.random(device, bias=True, activation="swigluoai").prepare(), tokens, plan)
 
 
-@on_each_path("fp8-block", "mxfp4")
+@on_each_path("fp8-block", "mxfp4", "bf12")
 def test_a_graph_of_quantized_layers_replays_too(device, name, path):
     layer = QuantizedLayer.random(device, name, bias=True, activation="swigluoai")
     assert_replays(layer.prepare(), plans.ROUTED_INSIDE, plans.fitted(path, layer.problem()))

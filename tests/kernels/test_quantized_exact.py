@@ -90,7 +90,9 @@ def test_every_code_in_both_matrices(device, name, path):
         assert_equal(torch.cat(outs), expected)
 
 
-@on_each_path("fp8-cut-32-fp16", "fp8-channel", "int8-group-fp16", "int4-32-zeros", "int4-32-fp16", skip="quantizing")
+@on_each_path(
+    "fp8-cut-32-fp16", "fp8-channel", "int8-group-fp16", "int4-32-zeros", "int4-32-fp16", "bf12", skip="quantizing"
+)
 def test_pipelines_that_take_more_steps_than_they_have_stages(device, name, path):
     on_gpu = device.type == "cuda"
     sizes = {"hidden": 1280, "intermediate": 768} if on_gpu else {"hidden": 256, "intermediate": 128}

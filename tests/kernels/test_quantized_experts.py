@@ -38,14 +38,14 @@ def test_the_portable_kernels_on_a_gpu(device, name, path):
     layer.check(*layer.batch(16), plan=plans.fitted(path, layer.problem(), ["portable"]))
 
 
-@on_each_path("fp8-block", "int4-32-zeros", "mxfp4")
+@on_each_path("fp8-block", "int4-32-zeros", "mxfp4", "bf12")
 def test_odd_sizes_with_biases_and_an_expert_map(device, name, path):
     """Both sizes end inside a block. What is read past an expert's edges comes from neighbours with wild scales."""
     layer = QuantizedLayer.random(
         device, name, experts=5, hidden=352, intermediate=176, activation="swigluoai", bias=True
     )
     for scales in (layer.w13.scales, layer.w2.scales):
-        scales[::2] = 160 if name == "mxfp4" else torch.nan
+        scales[::2] = {"mxfp4": 160, "bf12": 239}.get(name, torch.nan)
     expert_map = torch.tensor([3, -1, 1, -1, -1], dtype=torch.int32, device=device)
     layer.check(*layer.batch(7, top_k=3), expert_map, plan=path)
 

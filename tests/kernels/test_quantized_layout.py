@@ -25,6 +25,13 @@ def random_bytes(*shape):
     return torch.randint(1, 256, shape, dtype=torch.uint8)
 
 
+def census(octets, scheme):
+    """How often each value comes, among the smallest pieces that the shuffle moves: nibbles, or bits for bf12."""
+    width = 1 if scheme.bits == 12 else 4
+    pieces = torch.stack([octets >> shift & 2**width - 1 for shift in range(0, 8, width)])
+    return pieces.flatten().bincount(minlength=2**width)
+
+
 @examples(80)
 @given(ANY_SCHEME, EVEN_SIZES, EVEN_SIZES, st.booleans(), st.booleans(), st.sampled_from([(), (1,), (2, 3)]))
 def test_values_are_only_moved_and_come_back(scheme, hidden, intermediate, gated, interleaved, leading):
@@ -34,9 +41,7 @@ def test_values_are_only_moved_and_come_back(scheme, hidden, intermediate, gated
         shuffled = layout.shuffle(plain.view(layout.values_dtype), interleaved)
         assert (shuffled.shape, shuffled.dtype) == ((*leading, *layout.shape), torch.int32)
         assert shuffled.is_contiguous()
-        before, after = (
-            torch.stack([b & 15, b >> 4]).flatten().bincount(minlength=16) for b in (plain, bits(shuffled))
-        )
+        before, after = (census(each, scheme) for each in (plain, bits(shuffled)))
         assert torch.equal(before[1:], after[1:])  # Padding adds only zeros.
         assert_same_bits(layout.unshuffle(shuffled, interleaved), plain.view(layout.values_dtype))
 

@@ -38,7 +38,9 @@ def problems(draw):
     if draw(st.booleans()):
         return problem
     scheme = draw(ANY_SCHEME)
-    hidden, intermediate = (round_up(size, 8 // scheme.bits) for size in (problem.hidden, problem.intermediate))
+    hidden, intermediate = (
+        round_up(size, 1 if scheme.bits == 8 else 2) for size in (problem.hidden, problem.intermediate)
+    )
     smoothed = scheme.format == "int8" and draw(st.booleans())
     return replace(
         problem, hidden=hidden, intermediate=intermediate, dtype=scheme.dtype, scheme=scheme, smoothed=smoothed

@@ -47,7 +47,7 @@ def _quantization_config(quantization: Quantization) -> dict[str, Any]:
     }
 
 
-def load(experts: torch.nn.Module, layer: Layer) -> None:
+def load(experts: torch.nn.Module, layer: Layer, packed: bool = False) -> None:
     """Fill vLLM's `RoutedExperts` as its loaders do."""
     shape = layer.shape
     for prefix, stack, bias, halves in (
@@ -59,6 +59,8 @@ def load(experts: torch.nn.Module, layer: Layer) -> None:
             matrix.place(matrix.parameter("bias")[..., None], bias[..., None])
         if isinstance(stack, ck_moe.Quantized):
             matrix.load_quantized(stack)
+        elif packed:
+            matrix.load_quantized(ck_moe.pack_weights(stack))
         else:
             matrix.place(matrix.parameter("weight"), stack)
 
@@ -95,7 +97,7 @@ class _Matrix:
         # An int32 of packed codes starts with its lowest nibble, so its bytes are ours.
         self.place(self.parameter("weight_packed", "weight").view(torch.uint8), stack.values.view(torch.uint8))
 
-        target, scales = self.parameter("weight_scale_inv", "weight_scale"), stack.scales
+        target, scales = self.parameter("weight_scale_inv", "weight_scale", "weight_shift"), stack.scales
         # vLLM takes finer blocks when the intermediate size ends inside one.
         for axis, size in enumerate(getattr(self._experts.quant_method, "scale_block_size", None) or (), start=1):
             scales = scales.repeat_interleave(_FP8_BLOCK // size, dim=axis)

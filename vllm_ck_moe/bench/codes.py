@@ -1,9 +1,12 @@
 """Random quantized weights. Imports no vLLM."""
 
+import dataclasses
+
 import torch
 
 import ck_moe
 from ck_moe_weights import Quantization
+from vllm_ck_moe.bench.shapes import Job
 
 WEIGHT_SPREAD = 0.02
 
@@ -17,6 +20,14 @@ def scheme_of(quantization: Quantization, dtype: torch.dtype) -> ck_moe.Scheme:
     return ck_moe.Scheme(
         quantization.format, block, block, dtype, quantization.zero_points, quantization.quantize_inputs
     )
+
+
+def our_scheme(job: Job) -> ck_moe.Scheme | None:
+    """Raises ValueError if the job's dtype does not suit its format."""
+    dtype = getattr(torch, job.dtype)
+    if job.packed:
+        return dataclasses.replace(ck_moe.TWELVE_BIT, dtype=dtype)
+    return scheme_of(job.quantization, dtype) if job.quantization else None
 
 
 def random_stack(

@@ -8,7 +8,7 @@ import triton
 from rich.console import Console
 from rich.progress import Progress
 
-from vllm_ck_moe.bench.codes import scheme_of
+from vllm_ck_moe.bench.codes import our_scheme
 from vllm_ck_moe.bench.precompile import precompiling
 from vllm_ck_moe.bench.results import Report
 from vllm_ck_moe.bench.shapes import Job
@@ -22,8 +22,8 @@ def check(jobs: list[Job]) -> None:
         try:
             activation_of(job.shape)
             routing_of(job.shape, "cpu").check(job.shape.experts)
-            if job.quantization:
-                scheme_of(job.quantization, getattr(torch, job.dtype)).check(job.shape.hidden, job.shape.intermediate)
+            if scheme := our_scheme(job):
+                scheme.check(job.shape.hidden, job.shape.intermediate)
         except ValueError as error:
             raise ValueError(f"{job.name}: {error}") from error
     if not torch.cuda.is_available():

@@ -23,9 +23,9 @@ from vllm_ck_moe import register
 from vllm_ck_moe.bench import checkpoint
 from vllm_ck_moe.bench.results import Side
 from vllm_ck_moe.bench.shapes import Job
-from vllm_ck_moe.bench.workload import Layer, Workload, cold_copies
+from vllm_ck_moe.bench.workload import Layer, PlainLayer, Workload, cold_copies
 from vllm_ck_moe.report import describe_layer
-from vllm_ck_moe.settings import override_mode
+from vllm_ck_moe.settings import override_mode, override_packing
 
 _MODEL_LENGTH = 2048
 
@@ -64,15 +64,20 @@ class VllmLayer:
     def __init__(self, layer: Layer, index: int, *, ours: bool, backend: str = "auto") -> None:
         self._ours, self._config = ours, get_current_vllm_config()
         self._config.kernel_config.moe_backend = backend
-        with override_mode("require" if ours else "off"), set_default_torch_dtype(layer.dtype):
+        packed = ours and isinstance(layer, PlainLayer) and layer.packed
+        with (
+            override_mode("require" if ours else "off"),
+            override_packing(packed),
+            set_default_torch_dtype(layer.dtype),
+        ):
             with torch.device(layer.device):
                 prefix, quant_config = f"model.layers.{index}.mlp.experts", self._config.quant_config
                 self.runner = FusedMoEFactory(prefix=prefix, quant_config=quant_config, **_layer_arguments(layer))
             experts = self.runner.routed_experts
-            checkpoint.load(experts, layer)
+            checkpoint.load(experts, layer, packed)
             experts.quant_method.process_weights_after_loading(experts)
         report = describe_layer(self.runner)
-        if (report.experts, report.routing) != (ours, ours):
+        if (report.experts, report.routing, report.packed) != (ours, ours, packed):
             raise RuntimeError(f"{'our' if ours else 'the stock'} side does not run the expected kernels: {report}")
 
     def __call__(self, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ import torch
 
 import ck_moe
 from ck_moe.launch import Device, Launch, describe, recording
-from vllm_ck_moe.bench.codes import scheme_of
+from vllm_ck_moe.bench.codes import our_scheme
 from vllm_ck_moe.bench.shapes import Job
 from vllm_ck_moe.bench.workload import activation_of, routing_of
 
@@ -18,7 +18,7 @@ from vllm_ck_moe.bench.workload import activation_of, routing_of
 @contextlib.contextmanager
 def precompiling(jobs: list[Job]) -> Iterator[None]:
     """Uses the cores that the workers leave. A kernel that fails here fails in its worker too, which reports it."""
-    tasks = [(job, tokens) for job in jobs if job.quantization for tokens in job.tokens]
+    tasks = [(job, tokens) for job in jobs if our_scheme(job) for tokens in job.tokens]
     cores = min(len(tasks), len(os.sched_getaffinity(0)) - len(jobs))
     if cores < 1:
         yield
@@ -36,9 +36,9 @@ def _compile(job: Job, tokens: int) -> None:
 
 def launches(job: Job, tokens: int, device: Device) -> list[Launch]:
     """Those of one call of a quantized layer, on tensors with no memory behind them."""
-    assert job.quantization
-    shape, dtype = job.shape, getattr(torch, job.dtype)
-    scheme, empty = scheme_of(job.quantization, dtype), functools.partial(torch.empty, device="meta")
+    shape, scheme = job.shape, our_scheme(job)
+    assert scheme
+    dtype, empty = scheme.dtype, functools.partial(torch.empty, device="meta")
     tensors = {}
     for name, layout in zip(("w13", "w2"), scheme.layouts(shape.hidden, shape.intermediate, shape.gated), strict=True):
         tensors[name] = empty(shape.experts, *layout.shape, dtype=torch.int32)

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from ck_moe.reference import PROMISED_ERROR, RelativeError
 from ck_moe_weights import QUANTIZATIONS
-from vllm_ck_moe.bench.shapes import PLAIN, Job
+from vllm_ck_moe.bench.shapes import PACKED, PLAIN, Job
 
 # Stock makes no promise and rounds more often. Its bound only proves that it computes the same layer.
 STOCK_ERROR = RelativeError(overall=2e-2, worst_row=4e-2)
@@ -57,6 +57,8 @@ class Cell:
     @property
     def group(self) -> str:
         """Cells are summed up by routing and by the width of their weights."""
+        if self.format == PACKED:
+            return f"{self.routing} 12-bit"
         quantization = QUANTIZATIONS.get(self.format)
         return f"{self.routing} {quantization.bits}-bit" if quantization else self.routing
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ck_moe_weights import QUANTIZATIONS, MoEShape, Quantization, quantization_name, read_config
+from ck_moe_weights.marker import Marker
 
 NAMED_SHAPES = {
     "granite-1b": MoEShape(32, 8, 1024, 512),
@@ -25,7 +26,8 @@ QUANTIZED_GRID = {
 GRID_TOKENS = (1, 4, 16, 64, 256, 1024, 4096, 16384)
 
 PLAIN = "16bit"
-FORMATS = ("auto", "grid", PLAIN, *QUANTIZATIONS)
+PACKED = "12bit"  # on our side; stock has the same weights in bf16
+FORMATS = ("auto", "grid", PLAIN, PACKED, *QUANTIZATIONS)
 
 # The spread of the experts' popularity, in units of the spread of one token's logits.
 SKEWS = {"uniform": 0.0, "skewed": 1.0}
@@ -46,6 +48,10 @@ class Job:
     @property
     def quantization(self) -> Quantization | None:
         return QUANTIZATIONS.get(self.format)
+
+    @property
+    def packed(self) -> bool:
+        return self.format == PACKED
 
     @property
     def bytes_per_weight(self) -> float:
@@ -82,7 +88,8 @@ def find_formats(name: str, asked: list[str], warn: Callable[[str], None]) -> li
 def _own_format(name: str, warn: Callable[[str], None]) -> str:
     config = {} if name in NAMED_SHAPES else read_config(name)
     try:
-        return quantization_name(config) or PLAIN
+        marker = Marker.from_config(config)
+        return PACKED if marker and marker.packed else quantization_name(config) or PLAIN
     except ValueError as error:
         warn(f"{name}: {error}, so it is timed with 16-bit weights")
         return PLAIN

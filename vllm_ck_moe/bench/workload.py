@@ -89,24 +89,27 @@ class _RandomLayer:
 
 @dataclass(frozen=True)
 class PlainLayer(_RandomLayer):
-    """A layer's unshuffled weights, gate rows first."""
+    """A layer's unshuffled weights, gate rows first. `packed` says that our side holds them in 12 bits."""
 
     w13: torch.Tensor
     w2: torch.Tensor
+    packed: bool = False
 
     @classmethod
-    def random(cls, shape: MoEShape, dtype: torch.dtype, device: torch.device | str) -> PlainLayer:
+    def random(
+        cls, shape: MoEShape, dtype: torch.dtype, device: torch.device | str, packed: bool = False
+    ) -> PlainLayer:
         w13, w2 = (
             _normal(shape.experts, *sizes, dtype=dtype, device=device, std=WEIGHT_SPREAD)
             for sizes in ((shape.intermediate * (1 + shape.gated), shape.hidden), (shape.hidden, shape.intermediate))
         )
-        return cls(w13=w13, w2=w2, **cls._draw(shape, dtype, device))
+        return cls(w13=w13, w2=w2, packed=packed, **cls._draw(shape, dtype, device))
 
     def answer(self, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         return self._answer(reference.fused_experts, x, logits, self.w13, self.w2)
 
     def floor_us(self, tokens: int, active_experts: float) -> float:
-        return floor_us(self.shape, tokens, active_experts, self.w13.element_size())
+        return floor_us(self.shape, tokens, active_experts, 1.5 if self.packed else self.w13.element_size())
 
 
 @dataclass(frozen=True)
@@ -145,7 +148,7 @@ Layer = PlainLayer | QuantizedLayer
 def random_layer(job: Job, device: torch.device | str) -> Layer:
     if job.quantization:
         return QuantizedLayer.random(job.shape, job.quantization, getattr(torch, job.dtype), device)
-    return PlainLayer.random(job.shape, getattr(torch, job.dtype), device)
+    return PlainLayer.random(job.shape, getattr(torch, job.dtype), device, job.packed)
 
 
 def _draw_logits(layer: Layer, tokens: int, skew: float) -> tuple[torch.Tensor, int]:
