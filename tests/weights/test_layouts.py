@@ -90,7 +90,7 @@ def test_the_quick_packer_gives_the_library_codes_for_every_weight(top):
     rows = torch.cat([bits, torch.full((16, 2), top << 7, dtype=torch.int16)], 1).view(torch.bfloat16)
     matrix = Matrix("w", "down", tuple(rows.shape), packed=True)
     stored = torch.empty(matrix.stored_shape, dtype=torch.uint8)
-    changed = pack_panels(rows[None], stored, torch.empty_like(rows[None], dtype=torch.int16))
+    changed = pack_panels(rows[None], stored)
     assert torch.equal(stored, panels.store(matrix, rows))
     moved = twelve_bit.join(twelve_bit.split(rows)).view(torch.int16) != rows.view(torch.int16)
     assert changed.tolist() == moved.flatten().nonzero().flatten().tolist()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import struct
-import threading
 from dataclasses import dataclass, replace
 from typing import BinaryIO
 
@@ -12,6 +11,7 @@ import torch
 import xxhash
 
 from ck_moe_weights import panels
+from ck_moe_weights.buffers import buffer
 from ck_moe_weights.marker import PANEL_ROWS, Matrix
 from ck_moe_weights.packing import pack_panels
 from ck_moe_weights.pieces import Piece
@@ -51,18 +51,6 @@ class Record:
 
     def vouches_for(self, stored: np.ndarray) -> bool:
         return self.stored_sum == _stored_sum(stored, self.plain_sum, self.rounded)
-
-
-class _Buffers(threading.local):
-    """Each thread keeps its memory, since touching fresh pages costs more than the shuffle."""
-
-    def __call__(self, name: str, size: int) -> np.ndarray:
-        if len(vars(self).get(name, ())) < size:
-            vars(self)[name] = torch.empty(size, dtype=torch.uint8).numpy()
-        return vars(self)[name][:size]
-
-
-buffer = _Buffers()
 
 
 def checksum(data: np.ndarray | bytes, seed: int = 0) -> int:
@@ -128,9 +116,11 @@ def _pack(rows: torch.Tensor, target: torch.Tensor) -> bytes:
     depth, found = rows.shape[1], []
     step = max(1, _BLOCK_BYTES // (PANEL_ROWS * depth * 2))
     for first in range(0, len(target), step):
-        block = panels.whole_panels(rows[first * PANEL_ROWS : (first + step) * PANEL_ROWS].contiguous())
-        work = torch.from_numpy(buffer("work", block.nbytes)).view(torch.int16).view(block.shape)
-        positions = pack_panels(block.view(torch.bfloat16), target[first : first + step], work)
+        block = rows[first * PANEL_ROWS : (first + step) * PANEL_ROWS]
+        if not block.is_contiguous():
+            block = torch.from_numpy(buffer("turned", block.nbytes)).view(block.dtype).view(block.shape).copy_(block)
+        block = panels.whole_panels(block)
+        positions = pack_panels(block.view(torch.bfloat16), target[first : first + step])
         rounded = np.empty(len(positions), _ROUNDED)
         rounded["position"], rounded["bits"] = positions + first * PANEL_ROWS * depth, block.numpy().ravel()[positions]
         found.append(rounded.tobytes())

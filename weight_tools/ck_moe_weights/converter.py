@@ -9,7 +9,8 @@ from typing import BinaryIO
 
 from ck_moe_weights import hub, pieces, undo
 from ck_moe_weights.architectures import Architecture
-from ck_moe_weights.codec import Record, buffer, checksum, encode
+from ck_moe_weights.buffers import buffer
+from ck_moe_weights.codec import Record, checksum, encode
 from ck_moe_weights.config import read_json
 from ck_moe_weights.experts import find_matrices
 from ck_moe_weights.folder import MISTRAL_CONFIG, Folder

@@ -10,7 +10,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ck_moe_weights import hub, pieces, undo
-from ck_moe_weights.codec import Record, buffer, checksum, decode
+from ck_moe_weights.buffers import buffer
+from ck_moe_weights.codec import Record, checksum, decode
 from ck_moe_weights.config import read_json
 from ck_moe_weights.folder import Folder
 from ck_moe_weights.marker import KEY, Marker
