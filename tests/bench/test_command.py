@@ -126,7 +126,7 @@ def test_a_folder_name_is_not_read_as_markup(jobs_run, tmp_path, monkeypatch):
         (["--tokens", "4,096"], "--tokens"),
         (["--tokens", "-1"], "--tokens"),
         (["--tokens", ""], "--tokens"),
-        (["--format", "fp4"], "--format takes auto, grid, 16bit, fp8-block"),
+        (["--format", "fp4"], "--format takes auto, grid, 16bit, 12bit, fp8-block"),
         (["many", "--format", "grid"], "many: --format grid is for the named shapes"),
         (["gpt-oss-20b", "--format", "mxfp4", "--dtype", "fp16"], "gpt-oss-20b:mxfp4: mxfp4 needs dtype"),
         (["mish"], "mish: unknown activation"),
