@@ -41,6 +41,9 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     # Expert biases, interleaved gate and up rows, and a clamp.
     "gpt_oss": {"num_local_experts": 4, "max_position_embeddings": 131072},
     "granitemoe": {"num_local_experts": 8},
+    "mixtral": {"num_local_experts": 4},
+    # Stacks of [in, out] matrices, which the model's own loader cuts.
+    "llama4_text": {"num_local_experts": 4, "num_experts_per_tok": 1, "intermediate_size_mlp": 64},
 }
 
 

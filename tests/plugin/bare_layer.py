@@ -74,6 +74,17 @@ def random_weights(runner, seed=0):
     }
 
 
+def load_matrices(runner, plain, experts=range(EXPERTS)):
+    """One at a time, through the parameters' own loaders."""
+    layer = runner.routed_experts
+    for name, stack in plain.items():
+        shards = ("w2",) if name.startswith("w2") else ("w1", "w3")[: layer.moe_config.w13_num_shards]
+        for expert in experts:
+            for shard, part in zip(shards, stack[expert].chunk(len(shards)), strict=True):
+                param = getattr(layer, name)
+                param.weight_loader(param, part, name, shard, expert)
+
+
 def process(runner):
     runner.routed_experts.quant_method.process_weights_after_loading(runner.routed_experts)
 

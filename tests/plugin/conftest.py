@@ -46,3 +46,13 @@ def checkpoints(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkpoints")
     write = functools.cache(lambda name, seed: Checkpoint.write(CASES[name], folder / f"{name}-{seed}", seed))
     return lambda name, seed=0: write(name, seed)
+
+
+@pytest.fixture(scope="session")
+def sources(tmp_path_factory, checkpoints):
+    """The folder of one of folders.LAYOUTS or checkpoints.CASES."""
+    from tests.plugin.folders import LAYOUTS, write_layout
+
+    folder = tmp_path_factory.mktemp("sources")
+    write = functools.cache(lambda name, seed: write_layout(folder / f"{name}-{seed}", name, seed))
+    return lambda name, seed=0: write(name, seed) if name in LAYOUTS else checkpoints(name, seed).folder

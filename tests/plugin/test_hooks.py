@@ -70,3 +70,12 @@ def test_every_loader_ends_in_the_review(load_format):
     load_model = _LOAD_FORMAT_TO_MODEL_LOADER[load_format].load_model
     assert load_model.__code__.co_name == "load_and_review"
     assert _parameters(load_model)[:2] == ["vllm_config", "model_config"]
+
+
+@pytest.mark.parametrize("load_format", _LOAD_FORMAT_TO_MODEL_LOADER)
+def test_every_loader_restores_converted_weights(load_format):
+    hooks.install()
+    loader = _LOAD_FORMAT_TO_MODEL_LOADER[load_format]
+    assert loader.get_all_weights.__code__.co_name == "get_plain_weights"
+    assert _parameters(loader.get_all_weights) == ["model_config", "model"]
+    assert _parameters(loader.create_model)[:2] == ["vllm_config", "model_config"]

@@ -6,7 +6,7 @@ import vllm
 from vllm import envs
 
 import vllm_ck_moe
-from vllm_ck_moe import hooks, settings
+from vllm_ck_moe import hooks, loading, settings
 
 
 @pytest.fixture
@@ -26,11 +26,20 @@ def test_mode_decides_whether_the_plugin_installs(installs, monkeypatch, value, 
     assert installs == expected
 
 
+@pytest.mark.parametrize(("version", "expected"), [(vllm.__version__, ["off"]), ("0.37.0", [])])
+def test_off_still_reads_converted_checkpoints_on_a_tested_vllm(installs, monkeypatch, version, expected):
+    monkeypatch.setenv("VLLM_CK_MOE", "off")
+    monkeypatch.setattr(vllm, "__version__", version)
+    monkeypatch.setattr(loading, "install", lambda: installs.append("off"))
+    vllm_ck_moe.register()
+    assert installs == expected
+
+
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
         ("VLLM_CK_MOE", "1", "must be auto, require or off, not '1'"),
-        ("VLLM_CK_MOE_PACK", "1", "no 12-bit weights"),
+        ("VLLM_CK_MOE_PACK", "yes", "must be 0 or 1, not 'yes'"),
         ("VLLM_CK_MOE_CONFIGS", "no/such/folder", "is not a folder"),
     ],
 )

@@ -10,7 +10,7 @@ from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.utils import weights_already_processed
 from vllm.v1.worker.workspace import current_workspace_manager
 
-from tests.plugin.bare_layer import DEVICE, LoadedLayer, build, call, inputs, process, random_weights
+from tests.plugin.bare_layer import DEVICE, LoadedLayer, build, call, inputs, load_matrices, process, random_weights
 
 pytestmark = pytest.mark.usefixtures("config")
 
@@ -22,16 +22,6 @@ layouts = pytest.mark.parametrize("options", [ALIGNED, PADDED], ids=["aligned", 
 
 def _addresses(runner):
     return {name: param.data_ptr() for name, param in runner.named_parameters()}
-
-
-def _load(runner, plain, experts=range(8)):
-    """One matrix at a time, through the parameters' own loaders."""
-    for name, stack in plain.items():
-        for expert in experts:
-            shards = ("w2",) if name.startswith("w2") else ("w1", "w3")
-            for shard, part in zip(shards, stack[expert].chunk(len(shards)), strict=True):
-                param = getattr(runner.routed_experts, name)
-                param.weight_loader(param, part, name, shard, expert)
 
 
 def _assert_like_a_fresh_load(runner, plain, options):
@@ -63,24 +53,24 @@ def test_processing_twice_and_rewrapping_change_nothing(options):
 
 def _reload_directly(runner, plain):
     direct.begin_direct_reload(runner)
-    _load(runner, plain)
+    load_matrices(runner, plain)
     direct.finish_direct_reload(runner, _UNTIED, DEVICE)
 
 
 def _reload_layer_by_layer(runner, plain):
     reload.initialize_layerwise_reload(runner)
-    _load(runner, plain)
+    load_matrices(runner, plain)
     reload.finalize_layerwise_reload(runner, _UNTIED)
 
 
 @layouts
-@pytest.mark.parametrize("route", [_reload_directly, _reload_layer_by_layer, _load])
+@pytest.mark.parametrize("route", [_reload_directly, _reload_layer_by_layer, load_matrices])
 def test_a_reload_equals_a_fresh_load_at_the_same_addresses(options, route):
     runner = build(**options)
     first, second = random_weights(runner, seed=0), random_weights(runner, seed=1)
     with DEVICE:
         reload.record_metadata_for_reloading(runner)
-    _load(runner, first)
+    load_matrices(runner, first)
     process_weights_after_loading(runner, _UNTIED, DEVICE)
     addresses = _addresses(runner)
     for plain in (second, first):
@@ -94,7 +84,7 @@ def test_one_expert_can_be_pushed_into_a_running_layer(options):
     runner = build(**options)
     plain, other = random_weights(runner, seed=0), random_weights(runner, seed=1)
     LoadedLayer.of(runner, plain)
-    _load(runner, other, experts=[5])
+    load_matrices(runner, other, experts=[5])
     for name in plain:
         plain[name][5] = other[name][5]
     _assert_like_a_fresh_load(runner, plain, options)
