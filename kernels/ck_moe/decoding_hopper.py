@@ -65,13 +65,13 @@ def multiply_decoded(
     GROUPS: gl.constexpr = scale_blocks.shape[2]
     WORDS: gl.constexpr = DEPTH * W.plane_bits // 32
     SCALED: gl.constexpr = W.bits != 8  # as they decode
-    scale_block = block_at(scale_blocks, index)
     planes: gl.tuple = ()
     for plane in gl.static_range(W.planes):
         block = word_blocks.index(index * W.planes + plane)
         words = block.load(words_layout(MMA, ROWS, DEPTH, CHUNKS, block.type.shape, W.plane_bits))
         words = words.reshape(PANELS, ROWS, WORDS // PANELS).permute(1, 0, 2)
         planes += (words.reshape(ROWS, GROUPS, WORDS // GROUPS),)
+    scale_block = block_at(scale_blocks, index)
     scales = scale_block.load(scales_layout(MMA, ROWS, DEPTH, CHUNKS, scale_block.type.shape))
     if SCALED:
         by_row = scales.reshape(GROUPS, ROWS).permute(1, 0)
