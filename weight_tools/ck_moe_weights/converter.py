@@ -10,12 +10,13 @@ from typing import BinaryIO
 from ck_moe_weights import hub, pieces, undo
 from ck_moe_weights.architectures import Architecture
 from ck_moe_weights.buffers import buffer
-from ck_moe_weights.codec import Record, checksum, encode
+from ck_moe_weights.codec import encode
 from ck_moe_weights.config import read_json
 from ck_moe_weights.experts import find_matrices
 from ck_moe_weights.folder import MISTRAL_CONFIG, Folder
 from ck_moe_weights.marker import KEY, Marker, Matrix
 from ck_moe_weights.pieces import Piece
+from ck_moe_weights.records import Record, checksum
 from ck_moe_weights.report import Report, count_kinds
 from ck_moe_weights.shards import Shard
 from ck_moe_weights.staging import Stage, check_new, free_bytes

@@ -11,11 +11,12 @@ import numpy as np
 
 from ck_moe_weights import hub, pieces, undo
 from ck_moe_weights.buffers import buffer
-from ck_moe_weights.codec import Record, checksum, decode
+from ck_moe_weights.codec import decode
 from ck_moe_weights.config import read_json
 from ck_moe_weights.folder import Folder
 from ck_moe_weights.marker import KEY, Marker
 from ck_moe_weights.pieces import Piece
+from ck_moe_weights.records import Record, checksum
 from ck_moe_weights.report import Report, count_kinds
 from ck_moe_weights.shards import Shard
 from ck_moe_weights.staging import Stage, check_new

@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ck_moe_weights.codec import checksum
 from ck_moe_weights.config import read_json
 from ck_moe_weights.marker import VERSION
+from ck_moe_weights.records import checksum
 
 FOLDER = "ck_moe_undo"
 MANIFEST = f"{FOLDER}/manifest"

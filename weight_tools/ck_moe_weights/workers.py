@@ -54,7 +54,7 @@ class Workers:
         try:
             for size, batch in _batches(jobs):
                 running.append((size, self._pool.submit(list, map(work, batch))))
-                if len(running) >= 2 * self._threads:
+                if len(running) > self._threads + 1:
                     finish_oldest()
             while running:
                 finish_oldest()
