@@ -22,8 +22,8 @@ def run(verb: str, work: Callable[..., Report]) -> Report:
     task = bar.add_task(verb)
 
     def progress(done: int, total: int) -> None:
-        bar.start()
         bar.update(task, completed=done, total=total)
+        bar.start()
 
     try:
         return work(progress=progress)

@@ -97,6 +97,11 @@ def test_a_hugging_face_name(source, cache, target):
     assert _run("verify", target, "--against", "owner/model").exit_code == 0
 
 
+def test_a_name_in_the_cache_needs_no_network(cache, target, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "is_offline_mode", lambda: True)
+    assert _run("convert", "owner/model", target).exit_code == 0
+
+
 def test_a_hugging_face_name_is_refused_before_its_weights_are_fetched(source, cache, target):
     edit_json(source / "config.json", model_type="dbrx")
     assert "dbrx" in _run("convert", "owner/model", target).stderr

@@ -19,9 +19,14 @@ _SIZES = {
     "num_key_value_heads": 2,
     "head_dim": 32,
     "num_experts_per_tok": 2,
-    "pad_token_id": None,
+    "pad_token_id": 0,
 }
-_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+_TOWER = {"hidden_size": 32, "intermediate_size": 32}
+_VISION = {
+    "qwen3_vl_moe": _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "deepstack_visual_indexes": []},
+    "step3p7": _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2},
+    "inkling_mm_model": _TOWER | {"num_hidden_layers": 8, "patch_size": 4, "text_hidden_size": 64},
+}
 FAMILIES = {
     "qwen3_moe": {"num_experts": 4},
     "mixtral": {"num_local_experts": 4},
@@ -30,17 +35,20 @@ FAMILIES = {
     "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 32},
     "qwen3_vl_moe": {"num_experts": 4},
     "gemma4_text": {"num_experts": 4, "top_k_experts": 2, "enable_moe_block": True, "vocab_size_per_layer_input": 32},
+    "deepseek_v4": {"n_routed_experts": 4, "num_key_value_heads": 1, "q_lora_rank": 32, "o_lora_rank": 32},
+    "step3p7": {"n_routed_experts": 4, "mlp_layer_types": ["sparse"], "share_expert_dim": 32},
+    "inkling_mm_model": {"n_routed_experts": 4, "mlp_layer_types": ["sparse"]},
     "nemotron_h": {"n_routed_experts": 4, "layers_block_type": ["moe"], "moe_shared_expert_intermediate_size": 32},
 }
 _MISMATCH = "ignore_mismatched_sizes|conversion"
 
 
 def _save(folder, family, original_format):
-    if family != "qwen3_vl_moe":
+    if family not in _VISION:
         kind, config = transformers.AutoModelForCausalLM, _SIZES | FAMILIES[family]
     else:
         kind = transformers.AutoModelForImageTextToText
-        config = {"text_config": _SIZES | FAMILIES[family], "vision_config": _VISION | {"deepstack_visual_indexes": []}}
+        config = {"text_config": _SIZES | FAMILIES[family], "vision_config": _VISION[family]}
     model = kind.from_config(transformers.AutoConfig.for_model(family, **config), dtype=torch.bfloat16)
     model.save_pretrained(folder, save_original_format=original_format)
     if family == "qwen3_vl_moe":  # as it was released

@@ -104,7 +104,7 @@ def _plan(folder: Folder, pack: bool) -> dict[str, Matrix]:
             raise ValueError(f"{name} is converted already, though the config does not say so")
         if shard.metadata.get("format") == "mlx":
             raise ValueError(f"{name} holds MLX weights, which vLLM does not load")
-    if clash := next(filter(undo.is_added, folder.others), None):
+    if clash := next(filter(undo.is_added, folder.files), None):
         raise ValueError(f"{clash} is left from a converted folder: remove it")
     return find_matrices(architecture, [tensor for shard in folder.shards.values() for tensor in shard.tensors], pack)
 

@@ -11,7 +11,7 @@ import huggingface_hub
 from huggingface_hub.utils import tqdm
 
 from ck_moe_weights.config import HUB_NAME
-from ck_moe_weights.folder import config_file, is_loose_shard, second_copies
+from ck_moe_weights.folder import CONFIG, MISTRAL_CONFIG, config_file, is_loose_shard, second_copies
 
 
 class _NoBar(tqdm):
@@ -48,8 +48,8 @@ def locate(source: str | Path) -> Path | Download:
     if not (isinstance(source, str) and HUB_NAME.fullmatch(name)):
         raise ValueError(f"{source} is no folder, and no Hugging Face name (owner/model)")
     with _asking(name):
-        if huggingface_hub.is_offline_mode():
-            return Path(huggingface_hub.snapshot_download(name))
+        if huggingface_hub.is_offline_mode():  # Asking for every file would fail on the second copies, never fetched.
+            return Path(huggingface_hub.snapshot_download(name, allow_patterns=[CONFIG, MISTRAL_CONFIG]))
         listing = huggingface_hub.snapshot_download(name, dry_run=True, tqdm_class=_NoBar)
     files = {file.filename: file for file in listing}
     config_name = config_file(name, files)

@@ -60,12 +60,12 @@ class Stage:
                 yield
                 self._publish()
             except ValueError:
-                shutil.rmtree(self.path)  # A rerun would fail in the same way.
+                self._discard()  # A rerun would fail in the same way.
                 raise
             except OSError as error:
                 cause = f"{error.strerror}; the same command will carry on from {self.path}"
                 raise OSError(error.errno, cause, error.filename or str(self.destination)) from error
-        shutil.rmtree(self.path)
+        self._discard()
 
     def create(self, name: str, size: int | None = None) -> BinaryIO:
         """A staged file, with what an earlier run wrote."""
@@ -118,6 +118,11 @@ class Stage:
         self._sync()
         check_new(self.destination)
         self.files.rename(self.destination)
+
+    def _discard(self) -> None:
+        """The job file goes last, as it marks the folder as ours. Another run may be here at the same moment."""
+        for folder in (self.files, self.path):
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _staged_files(self) -> list[Path]:
         return [path for path in self.files.rglob("*") if path.is_file()]
