@@ -12,6 +12,7 @@ from ck_moe.twelve_bit import Planes
 from ck_moe_weights.marker import PANEL_ROWS, Matrix
 
 _ALL = slice(None)
+_LARGEST_PINNED = 256 << 20  # torch never gives pinned memory back
 
 
 def restore(
@@ -47,7 +48,7 @@ def covering_tiles(
     panels, rows = _cover(rows, matrix.size[0], PANEL_ROWS)
     tiles, columns = _cover(columns, matrix.size[1], matrix.tile_columns)
     size = PANEL_ROWS * matrix.tile_columns
-    block = _moved(stored[..., panels, tiles.start * size : tiles.stop * size], device)
+    block = moved(stored[..., panels, tiles.start * size : tiles.stop * size], device)
     block = block.view(*block.shape[:-1], tiles.stop - tiles.start, PANEL_ROWS, matrix.tile_columns)
     return block.transpose(-3, -2), rows, columns
 
@@ -61,11 +62,11 @@ def restore_planes(
     if inside.start % 2 or inside.stop % 2:
         raise ValueError(f"12-bit weights can be cut at even columns only, not at {inputs.start}:{inputs.stop}")
     if inside.stop == matrix.out_in[1]:
-        block = planes_of(_moved(stored[..., panels, :], device))
+        block = planes_of(moved(stored[..., panels, :], device))
     else:
         low, high, shifts = planes_of(stored[..., panels, :])
         cut = low[..., 2 * pairs.start : 2 * pairs.stop], high[..., pairs], shifts
-        block = Planes(*(_moved(plane, device) for plane in cut))
+        block = Planes(*(moved(plane, device) for plane in cut))
     return Planes(*(plane.flatten(-3, -2)[..., outputs, :] for plane in block))
 
 
@@ -104,9 +105,16 @@ def planes_of(stored: torch.Tensor) -> Planes:
     return Planes(*(part.unflatten(-1, (PANEL_ROWS, width)) for part, width in zip(parts, widths, strict=True)))
 
 
-def _moved(stored: torch.Tensor, device: Device) -> torch.Tensor:
-    # Pageable memory has been read once `to` returns, so there is no need to wait for the GPU.
-    return stored if device is None else stored.to(device, non_blocking=stored.is_cpu and not stored.is_pinned())
+def moved(tensor: torch.Tensor, device: Device) -> torch.Tensor:
+    """On `device`. With several threads to fill it, pinned memory is the fastest way to a GPU."""
+    if device is None:
+        return tensor
+    to_gpu = tensor.is_cpu and torch.device(device).type == "cuda"
+    if not to_gpu or torch.get_num_threads() == 1 or tensor.nbytes > _LARGEST_PINNED:
+        return tensor.to(device)
+    staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(tensor)
+    torch.cuda.current_stream(device).synchronize()  # so that staged copies cannot pile up behind a slow link
+    return staged.to(device, non_blocking=True)
 
 
 def _cover(wanted: slice, size: int, step: int) -> tuple[slice, slice]:
