@@ -61,9 +61,10 @@ def test_second_copies_of_the_weights_are_left_out_and_all_else_is_kept(source, 
     copies = [
         *("consolidated.safetensors", "consolidated.safetensors.index.json", "consolidated.00.pt", "model.safetensors"),
         *("pytorch_model-00001-of-00002.bin", "pytorch_model.bin.index.json", "Q4.gguf"),
-        *("original/model.safetensors", "original/config.json", "metal/model.bin"),
+        *("original/model.safetensors", "original/consolidated.00.pth", "metal/model.bin"),
     ]
     kept = ["training_args.bin", "speech/model.safetensors", "mtp.safetensors", "a b/ü.txt", ".gitattributes"]
+    kept += ["original/tokenizer.model", "original/params.json"]
     for name in [*copies, *kept, ".git/HEAD", ".cache/huggingface/x.incomplete"]:
         (source / name).parent.mkdir(exist_ok=True, parents=True)
         (source / name).write_text(name)

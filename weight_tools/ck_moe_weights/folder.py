@@ -21,7 +21,8 @@ _MISTRAL_SHARD = re.compile(r"consolidated[^/]*\.safetensors")
 
 # The same weights once more. A loader would pick most of these in place of the converted ones.
 _SECOND_COPY = re.compile(
-    r"(original|metal)/.*|(.*/)?consolidated[^/]*\.(safetensors|pt|pth|json)|[^/]*\.gguf|model\.safetensors"
+    r"(original|metal)/.*\.(safetensors|bin|pt|pth)(\.index\.json)?"
+    r"|(.*/)?consolidated[^/]*\.(safetensors|pt|pth|json)|[^/]*\.gguf|model\.safetensors"
     r"|(pytorch_|tf_|flax_)?model[^/]*\.(bin|pt|pth|h5|msgpack)(\.index\.json)?"
 )
 _OTHER_KINDS = {
