@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from ck_moe.twelve_bit import Planes
@@ -19,8 +20,6 @@ from ck_moe_weights.marker import Matrix
 
 class Converted:
     """[..., rows, columns], or their transpose. The leading axes are those of `stored`."""
-
-    __slots__ = "_matrix", "_stored", "_swapped", "_window", "shape"
 
     def __init__(
         self, matrix: Matrix, stored: torch.Tensor, window: tuple[range, ...] | None = None, swapped: bool = False
@@ -40,7 +39,8 @@ class Converted:
 
     def planes(self, device: torch.device) -> Planes:
         """The 12-bit codes, if it `has_packed_rows`."""
-        return panels.restore_planes(self._matrix, self._stored, *map(_as_slice, self._window), device=device)
+        outputs, inputs = map(_as_slice, self._window)
+        return panels.restore_planes(self._matrix, self._stored, outputs, inputs, device)
 
     def _source_slices(self) -> tuple[slice, slice]:
         first, second = map(_as_slice, self._window)
@@ -117,7 +117,8 @@ class Converted:
 
     def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         device = args[0] if args and isinstance(args[0], torch.device) else kwargs.get("device")
-        return self.restore(device).contiguous().to(*args, **kwargs)
+        with _disable_current_modes():  # A layerwise reload would count a staging copy as weights that have loaded.
+            return self.restore(device).contiguous().to(*args, **kwargs)
 
     def view(self, *args: Any) -> Any:
         viewed = torch.empty(self.shape, dtype=self.dtype, device="meta").view(*args)

@@ -80,6 +80,7 @@ class Packer(Intake):
             if param.is_meta:  # A layerwise reload is only counting what would be copied.
                 values.copy_(torch.empty_like(values))
             elif isinstance(share, Converted) and share.has_packed_rows:
+                BATCH.flush()  # or rows left by a failed load would land on these later
                 planes = share.planes(param.device)
                 values.copy_(twelve_bit.interleave(planes))
                 shifts.copy_(planes.shifts)

@@ -15,7 +15,7 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.transformers_utils.repo_utils import try_get_local_file
 
 from ck_moe_weights.folder import CONFIG, MISTRAL_CONFIG, read_marker
-from ck_moe_weights.marker import Marker
+from ck_moe_weights.marker import KEY, Marker
 from vllm_ck_moe.settings import LOGGER, current_mode, override_packing, wants_packing
 
 logger = init_logger(LOGGER)
@@ -42,7 +42,8 @@ def wrap_loaders(name: str, wrap: Callable[[Method], Method], loader: type[BaseM
 def _marker(model_config: ModelConfig) -> Marker | None:
     """From the folder itself, as a reload can name another one while vLLM keeps the first one's configuration."""
     found = (try_get_local_file(model_config.model, name, model_config.revision) for name in (CONFIG, MISTRAL_CONFIG))
-    config = next((path for path in found if isinstance(path, Path)), None)
+    # An ordinary checkpoint's files are not ours to parse.
+    config = next((path for path in found if isinstance(path, Path) and KEY.encode() in path.read_bytes()), None)
     try:
         return None if config is None else read_marker(config.parent)
     except ValueError as error:

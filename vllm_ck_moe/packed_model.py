@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
 from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
 
 from vllm_ck_moe.formats.twelve_bit import TwelveBit
@@ -14,7 +13,7 @@ Weights = Iterable[tuple[str, Any]]
 _GPT_OSS_STACK = re.compile(r"(.*\.mlp\.experts)\.((?:gate_up|down)_proj(?:_bias)?)")
 
 
-def adapt_load_weights(model: torch.nn.Module) -> None:
+def adapt_load_weights(model: Any) -> None:
     shifts = {
         name.removesuffix(TwelveBit.scales) + TwelveBit.values: name
         for name, _ in model.named_parameters()
@@ -32,7 +31,7 @@ def adapt_load_weights(model: torch.nn.Module) -> None:
         names = set(loaded)  # vLLM reports any parameter that is missing from these.
         return names | {shift for values, shift in shifts.items() if values in names}
 
-    model.load_weights = load_and_pack  # type: ignore[assignment]
+    model.load_weights = load_and_pack
 
 
 def _expert_by_expert(weights: Weights) -> Iterator[tuple[str, Any]]:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
+from ck_moe_weights import panels
 from vllm_ck_moe.converted import Converted
 
 Loaded = torch.Tensor | Converted
@@ -53,4 +54,4 @@ def moved(share: Loaded, device: torch.device) -> torch.Tensor:
     """On `device`. A transposed matrix crosses as it lies, since the CPU is slow to transpose it."""
     if isinstance(share, Converted):
         return share.restore(device)
-    return share.mT.to(device).mT if share.stride(-1) != 1 else share.to(device)
+    return panels.moved(share.mT, device).mT if share.stride(-1) != 1 else panels.moved(share, device)
