@@ -1,18 +1,16 @@
 """Tiny checkpoints in each layout, their converted copies, and what vLLM's loader makes of them."""
 
-from unittest import mock
-
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 from vllm.config import set_current_vllm_config
-from vllm.model_executor.model_loader import get_model, get_model_loader
+from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.utils import kernel_parameters
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from ck_moe_weights import convert
 from tests.plugin.bare_layer import DEVICE
-from tests.plugin.loaded_model import engine_config
+from tests.plugin.loaded_model import engine_config, load_model
 from tiny_model import make_tiny_model
 from vllm_ck_moe.settings import override_mode, override_packing
 
@@ -61,16 +59,11 @@ def converted(source, pack=False):
     return target
 
 
-def _without_collecting():
-    """vLLM's loader collects garbage twice, which takes far longer than loading a tiny model."""
-    return mock.patch("gc.collect")
-
-
 def load(folder, mode="require", pack=False, **options):
     """The model, with vLLM's configuration as its `test_config`."""
     config = engine_config(folder, **options)
-    with override_mode(mode), override_packing(pack), set_current_vllm_config(config), _without_collecting():
-        model = get_model(vllm_config=config)
+    with override_packing(pack):
+        model = load_model(config, mode)
     vars(model)["test_config"] = config
     return model
 
@@ -119,9 +112,8 @@ def assert_packed_memory(model, held, peak):
     matrices = (param for name, param in _expert_parameters(model).items() if not name.endswith("bias"))
     packed, allowed = sum(param.untyped_storage().nbytes() for param in matrices), 0.76 * plain_layer * len(layers)
     all_else = held - packed
-    print(
-        f"experts take {packed / plain_layer / len(layers):.2%} of bf16, and {(peak - held) / plain_layer:.2f} more layers while loading"
-    )
+    share, extra = packed / plain_layer / len(layers), (peak - held) / plain_layer
+    print(f"experts take {share:.2%} of bf16's memory, and {extra:.2f} of a layer more while loading")
     assert packed <= allowed
     assert 0 < all_else < packed
     assert peak - all_else <= allowed + plain_layer

@@ -29,6 +29,12 @@ def engine_config(folder, **options):
     return config
 
 
+def load_model(config, mode):
+    # vLLM's loader collects garbage twice, which takes far longer than loading a tiny model.
+    with override_mode(mode), set_current_vllm_config(config), mock.patch("gc.collect"):
+        return get_model(vllm_config=config)
+
+
 def every_expert(hidden, experts, dtype=torch.bfloat16):
     """Inputs on which each token prefers another expert."""
     x, logits = inputs(experts, hidden, experts, dtype)
@@ -42,8 +48,7 @@ class LoadedModel:
 
     @classmethod
     def of(cls, config, mode="require"):
-        with override_mode(mode), set_current_vllm_config(config):
-            loaded = cls(config, get_model(vllm_config=config))
+        loaded = cls(config, load_model(config, mode))
         loaded.runner.gate = None  # the tests bring their own logits
         loaded.layer.quant_method.warms_up = False
         return loaded

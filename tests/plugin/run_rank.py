@@ -18,6 +18,7 @@ def main(folder, rank):
 
     from tests.plugin.bare_layer import DEVICE, install_plugin
     from tests.plugin.loaded_model import LoadedModel, engine_config
+    from vllm_ck_moe.settings import override_packing
 
     install_plugin()
     init_workspace_manager(DEVICE)
@@ -34,7 +35,8 @@ def main(folder, rank):
             with set_current_vllm_config(config):
                 distributed.destroy_model_parallel()
                 distributed.initialize_model_parallel(layout)
-        model = LoadedModel.of(config)
+        with override_packing(job["pack"]):
+            model = LoadedModel.of(config)
         x, logits = model.inputs()
         context = {}
         if splits_tokens:

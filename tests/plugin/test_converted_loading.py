@@ -13,6 +13,7 @@ from vllm.model_executor.model_loader import ShardedStateLoader
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
 
 import ck_moe
+from ck_moe_weights import panels
 from tests.plugin.bare_layer import as_rank
 from tests.plugin.checkpoints import CASES
 from tests.plugin.folders import (
@@ -143,6 +144,12 @@ def test_other_ways_of_reading_the_files(sources, options):
     assert_same_experts(load(converted(source), **options), load(source))
 
 
+def test_a_stray_params_file_is_left_alone(sources, tmp_path):
+    folder = shutil.copytree(sources("per-expert"), tmp_path / "model")
+    (folder / "params.json").write_text("[]")
+    assert_same_experts(load(folder), load(sources("per-expert")))
+
+
 def _from_a_later_release(source, tmp_path):
     folder = shutil.copytree(converted(source), tmp_path / "newer")
     config = json.loads((folder / "config.json").read_text())
@@ -157,6 +164,13 @@ def test_a_newer_format_stops_start_up(sources, tmp_path, mode, load_format):
         load(_from_a_later_release(sources("per-expert"), tmp_path), mode, load_format=load_format)
 
 
+def _staged(tensor, device):
+    """With the extra copy that is made on the way to a GPU."""
+    if device is not None and device.type != "meta":
+        tensor = torch.empty_like(tensor).copy_(tensor)
+    return tensor.to(device)
+
+
 def _reload(model, folder):
     with set_current_vllm_config(model.test_config):
         reload_weights(model.test_config, model, None, str(folder), True)
@@ -164,10 +178,11 @@ def _reload(model, folder):
 
 @pytest.mark.parametrize("reload_mode", ["direct", "layerwise"])
 @pytest.mark.parametrize(
-    ("name", "pack"), [("per-expert", False), ("per-expert", True), ("gpt-oss-bf16", True), ("int4-zeros", False)]
+    ("name", "pack"), [("per-expert", False), ("per-expert", True), ("gpt-oss-bf16", True), ("gptq-wna16", False)]
 )
 def test_a_reload_follows_the_folder_that_it_names(sources, monkeypatch, name, pack, reload_mode):
     monkeypatch.setenv("VLLM_RELOAD_MODE", reload_mode)
+    monkeypatch.setattr(panels, "moved", _staged)
     first, second = sources(name), sources(name, seed=1)
     for start, folder in ((first, converted(second, pack)), (converted(first, pack), second)):
         model = load(start, pack=pack)

@@ -8,6 +8,7 @@ import torch
 
 import no_gpu
 from tests.plugin.checkpoints import CASES, Checkpoint
+from tests.plugin.folders import converted
 from tests.plugin.run_engine import Engines
 from tests.plugin.scoring import Fp8ExpertInputs, Scored, gaps, random_prompts, score_with_transformers
 from tiny_model import VOCABULARY, make_tiny_model
@@ -23,6 +24,8 @@ JOBS = {
 }
 
 QUANTIZED = ["fp8-block", "awq", "gpt-oss"]
+# The job whose folder is converted, and whether it is packed.
+CONVERTED = {"granite-converted": ("granite", False), "qwen3-packed": ("qwen3-bf16", True)}
 
 pytestmark = pytest.mark.xdist_group("engine")
 
@@ -37,6 +40,8 @@ def engines(tmp_path_factory):
     for name in QUANTIZED:
         checkpoint = Checkpoint.write(CASES[name], folder / name, layers=2)
         exact[name], jobs[name] = checkpoint.dequantized, _job(checkpoint.folder, [60, 45, 3], {})
+    for name, (source, pack) in CONVERTED.items():
+        exact[name], jobs[name] = exact[source], jobs[source] | {"model": str(converted(exact[source], pack))}
     with Engines(jobs, "require", folder, on_gpu=False) as running:
         results = running.results()
     return SimpleNamespace(
@@ -52,7 +57,7 @@ def _job(model, lengths, options):
     return {"model": str(model), "batches": [batch], "options": no_gpu.ENGINE_OPTIONS | options}
 
 
-@pytest.mark.parametrize("name", [*JOBS, *QUANTIZED])
+@pytest.mark.parametrize("name", [*JOBS, *QUANTIZED, *CONVERTED])
 def test_every_rank_ran_our_routing_and_experts_in_one_call(engines, name):
     ranks = 2 if name.endswith("tp2") else 1
     assert [set(calls) for calls in engines.calls[name]] == ranks * [{"fused_moe"}]
@@ -63,7 +68,7 @@ def test_float32_matches_transformers(engines, name):
     assert gaps(engines.exact[name], engines.scored[name]).max() < 1e-4
 
 
-@pytest.mark.parametrize("name", ["qwen3-bf16", *QUANTIZED])
+@pytest.mark.parametrize("name", ["qwen3-bf16", "qwen3-packed", *QUANTIZED])
 def test_bfloat16_is_as_close_to_float32_as_transformers_own_bfloat16(engines, name):
     folder, scored = engines.exact[name], engines.scored[name]
     with Fp8ExpertInputs() if name == "fp8-block" else contextlib.nullcontext():
@@ -72,6 +77,12 @@ def test_bfloat16_is_as_close_to_float32_as_transformers_own_bfloat16(engines, n
     assert gaps(folder, scored).median() <= 1.5 * gaps(folder, theirs).median()
 
 
+def test_a_converted_folder_gives_the_same_log_probabilities(engines):
+    assert engines.scored["granite-converted"] == engines.scored["granite"]
+
+
 def test_each_engine_logs_one_summary(engines):
-    assert engines.log.count("ck-moe runs 2 of 2 MoE layers") == len(JOBS) + len(QUANTIZED)
+    # vLLM does not repeat a line, and that of the unpacked converted folder is its source's.
+    assert engines.log.count("ck-moe runs 2 of 2 MoE layers") == len(engines.calls) - 1
+    assert engines.log.count("ck-moe runs 2 of 2 MoE layers, 2 in 12 bits") == 1
     assert all(CASES[name].summary in engines.log for name in QUANTIZED)

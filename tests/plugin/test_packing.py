@@ -238,6 +238,7 @@ class PeakMemory(TorchDispatchMode):
 )
 def test_loading_never_needs_more_than_one_layer_beyond_the_packed_weights(tmp_path, layout, sizes):
     source = write_layout(tmp_path / "model", layout, num_hidden_layers=6, **sizes)
+    load(source, pack=True, load_format="dummy")  # for what vLLM allocates only once
     for folder in (source, converted(source, pack=True)):
         with PeakMemory() as memory:
             model = load(folder, pack=True)
