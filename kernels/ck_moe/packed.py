@@ -2,8 +2,8 @@
 
 The codes are stored as int32 words, [panels, rows, words]. Gate and up rows alternate in eights. Along the depth each
 32 columns are in `swap_digits` order, so the eight that one thread gives the tensor core are neighbours; quantized
-activations are written in the same order. Scales are [groups along the depth, rows], with one for every eight rows
-where a block of rows shares it.
+activations are written in the same order. Where a format has several planes, they too alternate every eight rows.
+Scales are [groups along the depth, rows], with one for every eight rows where a block of rows shares it.
 """
 
 from dataclasses import dataclass, field
@@ -57,9 +57,8 @@ def load_codes(
     PANEL: tl.constexpr = W.panel // EACH
     across = tl.multiple_of(k // EACH, BLOCK_K // EACH) + tl.arange(0, BLOCK_K // EACH)
     place = line if W.planes == 1 else (line // 8 * W.planes + PLANE) * 8 + line % 8
-    offsets = (place * PANEL)[:, None] + (across // PANEL * (W.stored_rows * W.planes * PANEL) + across % PANEL)[
-        None, :
-    ]
+    PANEL_STRIDE: tl.constexpr = W.stored_rows * W.planes * PANEL
+    offsets = (place * PANEL)[:, None] + (across // PANEL * PANEL_STRIDE + across % PANEL)[None, :]
     inside = below(line, W.stored_rows, line.shape[0])[:, None] & below(across * EACH, W.padded_depth, BLOCK_K)[None, :]
     return tl.load(matrix + offsets, inside, 0.0, eviction_policy="evict_first")
 
