@@ -14,7 +14,7 @@ from ck_moe.routing import MAX_EXPERTS
 from ck_moe.weights import Experts, Layout, Matrices, check_smoothing, layouts
 
 Plain = torch.Tensor | Quantized
-_PIECES = 16
+_PIECES = 32
 
 
 @torch.no_grad()
