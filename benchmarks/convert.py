@@ -5,7 +5,6 @@ python benchmarks/convert.py SCRATCH [--model NAME] [--times 10] [--cold]
 
 import json
 import math
-import multiprocessing
 import os
 import re
 import shutil
@@ -14,7 +13,6 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -66,7 +64,8 @@ def copy(source: Path, target: Path) -> None:
 
 
 def timed(work: Work, source: Path, target: Path) -> tuple[float, int]:
-    """In a fresh process, after its imports: the seconds, and the most bytes that it ever had resident."""
+    """The seconds, and the most bytes that this process had resident meanwhile."""
+    Path("/proc/self/clear_refs").write_text("5")  # resets that peak
     start = time.perf_counter()
     work(source, target)
     seconds = time.perf_counter() - start
@@ -94,15 +93,14 @@ def main(
     """The three take turns, so that a change in the machine's speed reaches them all."""
     works: dict[str, Work] = {"cp and sync": copy, "convert": convert, "convert --pack": partial(convert, pack=True)}
     results: dict[str, list[tuple[float, int]]] = {label: [] for label in works}
-    fresh = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
-    with tempfile.TemporaryDirectory(dir=scratch) as temporary, fresh:
+    with tempfile.TemporaryDirectory(dir=scratch) as temporary:
         source, target = hub.fetch(model), Path(temporary, "target")
         source = enlarge(source, Path(temporary, "source"), times) if times > 1 else source
         size = sum(path.stat().st_size for path in source.rglob("*") if path.is_file())
         for _ in range(rounds):
             for label, work in works.items():
                 set_cache(source, cold)
-                results[label].append(fresh.submit(timed, work, source, target).result())
+                results[label].append(timed(work, source, target))
                 shutil.rmtree(target)
 
     medians = {label: statistics.median(seconds for seconds, _ in runs) for label, runs in results.items()}
