@@ -15,7 +15,9 @@ from torch.utils._pytree import tree_map_only
 
 from ck_moe.twelve_bit import Planes
 from ck_moe_weights import panels
-from ck_moe_weights.marker import Matrix
+from ck_moe_weights.marker import PANEL_ROWS, Matrix
+
+_FULL_TILE = Matrix("", "down", (PANEL_ROWS, 1 << 10)).tile_columns  # in a matrix that sets no limit
 
 
 class Converted:
@@ -41,6 +43,28 @@ class Converted:
         """The 12-bit codes, if it `has_packed_rows`."""
         outputs, inputs = map(_as_slice, self._window)
         return panels.restore_planes(self._matrix, self._stored, outputs, inputs, device)
+
+    def packed_panels(self) -> torch.Tensor | None:
+        """The stored panels, if it `has_packed_rows` and holds just whole ones."""
+        return self._panels() if len(self._window[1]) == self._matrix.out_in[1] else None
+
+    def tiles(self) -> torch.Tensor | None:
+        """The stored tiles, if they are just what a converted matrix of this shape would hold."""
+        matrix, columns = self._matrix, self._window[1]
+        if matrix.packed or matrix.blocks or self._swapped or (stored := self._panels()) is None:
+            return None
+        if len(columns) == matrix.size[1]:
+            return stored
+        # A matrix of the share's size might have wider tiles than this one, unless these are full.
+        whole_tiles = matrix.tile_columns == _FULL_TILE and columns.start % _FULL_TILE == columns.stop % _FULL_TILE == 0
+        return stored[..., PANEL_ROWS * columns.start : PANEL_ROWS * columns.stop] if whole_tiles else None
+
+    def _panels(self) -> torch.Tensor | None:
+        rows, stored = self._window[0], self._stored
+        if rows.start % PANEL_ROWS or rows.stop % PANEL_ROWS:
+            return None
+        count = len(rows) // PANEL_ROWS
+        return stored if count == stored.shape[-2] else stored.narrow(-2, rows.start // PANEL_ROWS, count)
 
     def _source_slices(self) -> tuple[slice, slice]:
         first, second = map(_as_slice, self._window)

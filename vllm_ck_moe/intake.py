@@ -1,70 +1,116 @@
-"""The weights that go round vLLM's weight loader: those to pack, and converted ones that go straight to their place."""
+"""The weights that go round vLLM's weight loader, as a model has too many tensors to spend much Python on each."""
 
 import contextlib
-from abc import ABC, abstractmethod
 
 import torch
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from ck_moe import twelve_bit
+from ck_moe_weights import panels
+from ck_moe_weights.marker import Matrix
 from vllm_ck_moe.converted import Converted
+from vllm_ck_moe.formats.base import MATRICES
 from vllm_ck_moe.packing import BATCH, Rows, checked_shifts
 from vllm_ck_moe.shards import SHARDS, Loaded, Shard, moved
 from vllm_ck_moe.weights import ExpertWeights
 
 _BATCH_BYTES = 64 << 20
-_BATCHES_IN_A_LAYER = 16  # at least, as packing needs several times a batch's memory
+_BATCHES_IN_A_LAYER = 16  # at least, as a batch needs several times its own memory for a moment
 
 
-class Intake(ABC):
+class Intake:
     def __init__(self, layer: RoutedExperts, weights: ExpertWeights) -> None:
         self._layer, self._weights = layer, weights
+        self._names = {matrix: f"{matrix}_{weights.format.values}" for matrix in MATRICES}
 
-    def takes(self, param: torch.Tensor, loaded: Loaded, shard_id: str) -> bool:
+    def load(self, param: torch.Tensor, loaded: Loaded, shard_id: str, expert: int) -> bool | None:
+        """Whether the expert is this rank's, or None if the tensor is left to vLLM's loader."""
         shard = SHARDS.get(shard_id)
-        return shard is not None and param is self._layer._parameters.get(f"{shard.matrix}_weight")
+        if shard is None or param is not self._layer._parameters[self._names[shard.matrix]]:
+            return None
+        local = self._layer._map_global_expert_id_to_local_expert_id(expert)
+        return False if local == -1 else self._load(param, loaded, shard, expert, local) or None
 
-    def load(self, param: torch.Tensor, loaded: Loaded, shard_id: str, expert: int, local: int) -> None:
-        """`loaded` is one expert's matrix, or a stack of those of all this rank's experts."""
-        shard = SHARDS[shard_id]
-        if loaded.ndim == 2:
-            self._load_matrix(param, loaded.mT if shard.transposed else loaded, shard, expert, local)
-            return
-        if loaded.ndim != 3 or len(loaded) != len(param):
-            raise shard.misfit(self._layer, expert, loaded)
-        for index, matrix in enumerate(loaded):
-            self.load(param, matrix, shard_id, expert + index, index)
+    def _load(self, param: torch.Tensor, loaded: Loaded, shard: Shard, expert: int, local: int) -> bool:
+        """`loaded` is one expert's matrix, or a stack of those of all this rank's experts. False declines it."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def _load_matrix(self, param: torch.Tensor, whole: Loaded, shard: Shard, expert: int, local: int) -> None:
-        """`whole` is [out, in]."""
+    def finish(self) -> None:
+        """Leave the parameters in plain order."""
+        raise NotImplementedError
 
 
-class Placer(Intake):
-    """Spares 16-bit weights from a converted checkpoint the shuffle after loading."""
+class Untiler(Intake):
+    """Copies a converted checkpoint's tiles as they lie, and puts many experts in order at once."""
 
-    def takes(self, param: torch.Tensor, loaded: Loaded, shard_id: str) -> bool:
-        layer, weights = self._layer, self._weights
-        if weights.arrive_shuffled is False or not super().takes(param, loaded, shard_id):
+    def __init__(self, layer: RoutedExperts, weights: ExpertWeights) -> None:
+        super().__init__(layer, weights)
+        # The local experts and halves that hold tiles. For the first load only: a reload that failed half-way would
+        # leave entries for the next, which may bypass the weight loader.
+        self._tiled: dict[str, set[tuple[int, int]]] | None = {matrix: set() for matrix in MATRICES}
+
+    def _halves(self, matrix: str) -> int:
+        return self._layer.moe_config.w13_num_shards if matrix == "w13" else 1
+
+    def _load(self, param: torch.Tensor, loaded: Loaded, shard: Shard, expert: int, local: int) -> bool:
+        if self._tiled is None:
             return False
-        if weights.arrive_shuffled is None:  # The first matrix decides for all, since gate and up rows mingle.
-            shard = SHARDS[shard_id]
-            fits = isinstance(loaded, Converted) and shard.share(layer, loaded).shape[-2:] == shard.size(layer)
-            weights.arrive_shuffled = fits and weights.can_arrive_shuffled()
-        return weights.arrive_shuffled
+        tiled, half = self._tiled[shard.matrix], shard.half or 0
+        tiles = self._fitting_tiles(param, loaded, shard)
+        if tiles is None:
+            if tiled:  # A checkpoint may hold a matrix twice.
+                tiled -= {(each, half) for each in (range(len(param)) if loaded.ndim == 3 else [local])}
+            return False
+        target = param.data.view(-1, *tiles.shape)[local * self._halves(shard.matrix) + half]
+        target.copy_(tiles if torch.get_num_threads() == 1 else panels.moved(tiles, param.device))
+        tiled.add((local, half))
+        return True
 
-    def _load_matrix(self, param: torch.Tensor, whole: Loaded, shard: Shard, expert: int, local: int) -> None:
-        share = shard.share(self._layer, whole)
-        if share.shape != shard.size(self._layer):
-            raise shard.misfit(self._layer, expert, share)
-        layout = self._weights.layout(shard.matrix)
-        layout.shuffle_half(moved(share, param.device), shard.half or 0, param.data[local])
+    def _fitting_tiles(self, param: torch.Tensor, loaded: Loaded, shard: Shard) -> torch.Tensor | None:
+        """This rank's tiles, if vLLM's loader would do no more than fill the parameter's rows with their values."""
+        if not isinstance(loaded, Converted) or shard.transposed or loaded.dtype != param.dtype:
+            return None
+        if getattr(param, "is_transposed", False) or self._layer.quant_method.uses_meta_device:
+            return None
+        share, (_, rows, columns) = shard.share(self._layer, loaded), param.shape
+        return share.tiles() if share.shape == (rows // self._halves(shard.matrix), columns) else None
+
+    def finish(self) -> None:
+        for matrix, tiled in (self._tiled or {}).items():
+            if not tiled:
+                continue
+            stack, halves = self._layer._parameters[self._names[matrix]].data, self._halves(matrix)
+            slots = stack.view(len(stack) * halves, -1, stack.shape[-1])
+            if len(tiled) == len(slots):
+                groups = slots.chunk(_BATCHES_IN_A_LAYER)
+            else:
+                groups = tuple(slots[local * halves + half] for local, half in tiled)
+            share = Matrix("", "down", tuple(slots.shape[1:]))
+            for group in groups:
+                stored = group.view(*group.shape[:-2], *share.stored_shape).clone()
+                tiles, _, _ = panels.covering_tiles(share, stored)
+                group.view(tiles.shape).copy_(tiles)
+        self._tiled = None
 
 
 class Packer(Intake):
     """Fills the parameters of `formats.TwelveBit`."""
 
+    def _load(self, param: torch.Tensor, loaded: Loaded, shard: Shard, expert: int, local: int) -> bool:
+        if loaded.ndim == 2:
+            self._load_matrix(param, loaded.mT if shard.transposed else loaded, shard, expert, local)
+        elif loaded.ndim == 3 and len(loaded) == len(param):
+            for index, matrix in enumerate(loaded):
+                self._load(param, matrix, shard, expert + index, index)
+        else:
+            raise shard.misfit(self._layer, expert, loaded)
+        return True
+
+    def finish(self) -> None:
+        BATCH.flush()
+
     def _load_matrix(self, param: torch.Tensor, whole: Loaded, shard: Shard, expert: int, local: int) -> None:
+        """`whole` is [out, in]."""
         layer, weights = self._layer, self._weights
         share, room = shard.share(layer, whole), shard.size(layer)
         rows, depth = share.shape
@@ -75,34 +121,43 @@ class Packer(Intake):
             stacks = [param, layer._parameters[f"{shard.matrix}_{weights.format.scales}"]]
             if running := weights.is_shuffled:
                 stacks = [lent.enter_context(weights.as_plain(stack, local)) for stack in stacks]
-            values, shifts = (stack.data[local, first_row : first_row + rows] for stack in stacks)
-            values = values[:, : depth // 2 * 3]
+            values = stacks[0].data[local, first_row : first_row + rows, : depth // 2 * 3]
             if param.is_meta:  # A layerwise reload is only counting what would be copied.
                 values.copy_(torch.empty_like(values))
-            elif isinstance(share, Converted) and share.has_packed_rows:
-                BATCH.flush()  # or rows left by a failed load would land on these later
-                planes = share.planes(param.device)
-                values.copy_(twelve_bit.interleave(planes))
-                shifts.copy_(planes.shifts)
+                return
+            shifts = stacks[1].data[local, first_row : first_row + rows]
+            if isinstance(share, Converted) and share.has_packed_rows:
+                self._copy_codes(share, values, shifts)
             else:
                 self._pack(shard.name(layer, expert), whole, share, values, shifts)
-                if running or not share.is_cpu:  # A sender may reuse its buffer on the GPU, or switch streams.
-                    BATCH.flush()
+            if running or not share.is_cpu:  # A sender may reuse its buffer on the GPU, or switch streams.
+                BATCH.flush()
+
+    def _copy_codes(self, share: Converted, values: torch.Tensor, shifts: torch.Tensor) -> None:
+        if (stored := share.packed_panels()) is not None:
+            BATCH.add(Rows("", _own(stored, values.device), None, values, shifts), self._batch_bytes())
+        else:
+            planes = share.planes(values.device)
+            values.copy_(twelve_bit.interleave(planes))
+            shifts.copy_(planes.shifts)
 
     def _pack(self, name: str, whole: Loaded, share: Loaded, values: torch.Tensor, shifts: torch.Tensor) -> None:
         whole_shifts = None
         if share.shape[1] != whole.shape[1]:  # Found where the rows lie, so that only the share moves.
             whole_shifts = checked_shifts(name, moved(whole, whole.device).bfloat16())
-        weights = moved(share, values.device).to(torch.bfloat16, copy=values.is_cpu)
+        rows = Rows(name, _own(share, values.device).bfloat16(), whole_shifts, values, shifts)
         most_bytes = self._batch_bytes()
-        step = max(1, most_bytes // (2 * weights.shape[1]))
-        for start in range(0, len(weights), step):
-            cut = slice(start, start + step)
-            given = None if whole_shifts is None else whole_shifts[cut]
-            BATCH.add(Rows(name, weights[cut], given, values[cut], shifts[cut]), most_bytes)
+        for part in rows.in_parts(most_bytes):
+            BATCH.add(part, most_bytes)
 
     def _batch_bytes(self) -> int:
         layer = self._layer
         matrices = layer.local_num_experts * (layer.moe_config.w13_num_shards + 1)
         layer_bytes = 2 * matrices * layer.hidden_size * layer.intermediate_size_per_partition
         return min(_BATCH_BYTES, layer_bytes // _BATCHES_IN_A_LAYER)
+
+
+def _own(share: Loaded, device: torch.device) -> torch.Tensor:
+    """On `device`, and safe from a reader that reuses its buffer on the CPU."""
+    tensor = moved(share, device)
+    return tensor.clone() if tensor.is_cpu else tensor

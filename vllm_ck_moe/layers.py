@@ -83,10 +83,8 @@ class CKRoutedExperts(RoutedExperts):
         rest = weight_name, shard_id, expert_id, return_success
         if not isinstance(method, CKMethod):
             return load(param, loaded_weight, *rest)
-        if method.intake.takes(param, loaded_weight, shard_id):
-            if (local := self._map_global_expert_id_to_local_expert_id(expert_id)) != -1:
-                method.intake.load(param, loaded_weight, shard_id, expert_id, local)
-            return local != -1 if return_success else None
+        if (is_local := method.intake.load(param, loaded_weight, shard_id, expert_id)) is not None:
+            return is_local if return_success else None
         weights = method.weights
         loaded_weight = weights.format.before_loading(param, loaded_weight, shard_id)
         if weights.is_shuffled:  # Trainers push plain weights into a running model, with no processing afterwards.

@@ -19,9 +19,8 @@ import ck_moe
 from vllm_ck_moe.facts import activation_spec
 from vllm_ck_moe.formats import Format
 from vllm_ck_moe.formats.twelve_bit import TwelveBit
-from vllm_ck_moe.intake import Intake, Packer, Placer
+from vllm_ck_moe.intake import Intake, Packer, Untiler
 from vllm_ck_moe.modular import CKExperts
-from vllm_ck_moe.packing import BATCH
 from vllm_ck_moe.warmup import warm_up
 from vllm_ck_moe.weights import ExpertWeights
 
@@ -41,7 +40,7 @@ class CKMethod(FusedMoEMethodBase):
         method: CKMethod = object.__new__(_mixed_into(stock.__class__))
         method.__dict__.update(vars(stock))
         method.experts_cls, method.weights = CKExperts, ExpertWeights(layer, format, activation_spec(layer))
-        method.intake = (Packer if isinstance(format, TwelveBit) else Placer)(layer, method.weights)
+        method.intake = (Packer if isinstance(format, TwelveBit) else Untiler)(layer, method.weights)
         return method
 
     def create_weights(self, layer: RoutedExperts, *args: Any, **kwargs: Any) -> None:
@@ -77,7 +76,7 @@ class CKMethod(FusedMoEMethodBase):
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         if self.uses_meta_device and not self.weights.is_shuffled:
             super().process_weights_after_loading(layer)
-        BATCH.flush()
+        self.intake.finish()
         self.weights.shuffle()
         if self.moe_kernel is None:
             self.moe_quant_config = self.get_fused_moe_quant_config(layer)

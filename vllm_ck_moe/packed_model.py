@@ -7,6 +7,7 @@ from typing import Any
 from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
 
 from vllm_ck_moe.formats.twelve_bit import TwelveBit
+from vllm_ck_moe.packing import BATCH
 
 Weights = Iterable[tuple[str, Any]]
 
@@ -25,7 +26,10 @@ def adapt_load_weights(model: Any) -> None:
     gpt_oss = any(isinstance(module, GptOssRoutedExperts) for module in model.modules())
 
     def load_and_pack(weights: Weights, *args: Any, **kwargs: Any) -> set[str] | None:
-        loaded = load_weights(_expert_by_expert(weights) if gpt_oss else weights, *args, **kwargs)
+        try:
+            loaded = load_weights(_expert_by_expert(weights) if gpt_oss else weights, *args, **kwargs)
+        finally:
+            BATCH.flush()  # or rows left by a failed load would land on the next one's
         if loaded is None:
             return None
         names = set(loaded)  # vLLM reports any parameter that is missing from these.

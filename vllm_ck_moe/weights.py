@@ -5,7 +5,6 @@ ones 4-D. A w13 bias whose rows were interleaved becomes [E, 2, I]. Nothing but 
 """
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -16,7 +15,6 @@ from vllm.model_executor.utils import is_weights_pre_processed, replace_paramete
 
 import ck_moe
 from ck_moe.quantized import check_ranges
-from ck_moe.weights import layouts
 from vllm_ck_moe.activations import ActivationSpec
 from vllm_ck_moe.formats.base import MATRICES, Format
 
@@ -31,35 +29,14 @@ class ExpertWeights:
         self._interleaved = spec.interleaved
         self._values = [f"{matrix}_{format.values}" for matrix in MATRICES]
         self._scales = [f"{matrix}_{format.scales}" for matrix in MATRICES if format.scales]
-        # Whether the first load writes the kernels' layout into the plain parameters. None until its first matrix.
-        self.arrive_shuffled: bool | None = None
 
     @property
     def is_shuffled(self) -> bool:
         return self._layer._parameters[self._values[0]].ndim == 4
 
-    def layout(self, matrix: str) -> Any:
-        sizes = self._layer.hidden_size, self._layer.intermediate_size_per_partition
-        return layouts(*sizes, self._activation.gated, self.format.scheme)[MATRICES.index(matrix)]
-
-    def can_arrive_shuffled(self) -> bool:
-        """Whether shuffling only moves the loaded values about, each half of w13 on its own."""
-        if self.format.scheme is not None or self._interleaved:
-            return False
-        params = self._layer._parameters
-        return all(
-            math.prod(self.layout(matrix).shape) == params[name][0].numel()
-            for matrix, name in zip(MATRICES, self._values, strict=True)
-        )
-
     def shuffle(self) -> None:
         """Does nothing the second time. After a reload, the parameters keep their addresses."""
         layer, format = self._layer, self.format
-        # Never on a reload: one that failed half-way would leave this set for the next, which may bypass our loader.
-        arrived_shuffled, self.arrive_shuffled = self.arrive_shuffled, False
-        if arrived_shuffled:
-            for matrix, name in zip(MATRICES, self._values, strict=True):
-                replace_parameter(layer, name, layer._parameters[name].data.view(-1, *self.layout(matrix).shape))
         if self.is_shuffled:
             return
         if is_weights_pre_processed():
@@ -125,7 +102,9 @@ class ExpertWeights:
                 f"{self._layer.layer_name}: ck-moe cannot write {name} into a running layer of this format; "
                 "update it with reload_weights"
             )
-        values, layout = format.parameter(self._layer, matrix, format.values), self.layout(matrix)
+        experts = self.experts()
+        layout: Any
+        values, layout = (experts.w13, experts.up_layout) if matrix == "w13" else (experts.w2, experts.down_layout)
         if suffix == format.values:
             return partial(layout.unshuffle, interleaved=interleaved), partial(layout.shuffle, interleaved=interleaved)
 

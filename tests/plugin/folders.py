@@ -33,7 +33,9 @@ def write_layout(folder, layout, seed=0, **overrides):
     family, sizes = LAYOUTS[layout]
     make_tiny_model(folder, family, seed, **{"num_hidden_layers": 1} | sizes | overrides)
     if layout == "fused":
-        AutoModelForCausalLM.from_pretrained(folder).save_pretrained(folder, save_original_format=False)
+        AutoModelForCausalLM.from_pretrained(folder, use_kernels=False).save_pretrained(
+            folder, save_original_format=False
+        )
 
     def spread(name, tensor):
         expert = tensor.ndim > 1 and "bias" not in name and (".experts." in name or "put_linear" in name)

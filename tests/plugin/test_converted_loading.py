@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
@@ -28,6 +29,7 @@ from tests.plugin.folders import (
     tensors,
 )
 from vllm_ck_moe import loading
+from vllm_ck_moe.converted import Converted
 from vllm_ck_moe.report import describe_model, summary
 
 pytestmark = [pytest.mark.usefixtures("config"), pytest.mark.xdist_group("checkpoints")]
@@ -75,12 +77,22 @@ def test_packing_gives_the_same_bits_wherever_it_is_done(sources, name, rank):
     assert_same_experts(load(converted(source), pack=True), packed_at_load)
 
 
-@pytest.mark.parametrize("name", ["per-expert", "fused", "transposed"])
-def test_converted_16_bit_weights_need_no_shuffle_after_loading(sources, name):
-    with mock.patch.object(ck_moe, "prepare_experts") as shuffle:
-        model = load(converted(sources(name)))
-    assert not shuffle.called
-    assert_same_experts(model, load(sources(name)))
+@pytest.mark.parametrize("name", ["per-expert", "fused", "fp8-block", "mxfp4"])
+@pytest.mark.parametrize("rank", ["alone", "tp2"], indirect=True)
+def test_whole_tiles_are_not_restored_one_tensor_at_a_time(sources, name, rank):
+    folder = converted(sources(name))
+    with mock.patch.object(Converted, "_copy_to") as copy, mock.patch.object(Converted, "restore") as restore:
+        load(folder)
+    assert (copy.call_count, restore.call_count) == (0, 0)
+
+
+def test_the_later_of_two_copies_of_a_matrix_wins(sources, tmp_path):
+    folder, name = shutil.copytree(converted(sources("per-expert")), tmp_path / "twice"), "experts.3.up_proj"
+    other = tensors(sources("per-expert", seed=1))
+    save_file({key: tensor for key, tensor in other.items() if name in key}, folder / "patch.safetensors")
+    expected = shutil.copytree(sources("per-expert"), tmp_path / "expected")
+    rewrite(expected, lambda key, tensor: other[key] if name in key else tensor)
+    assert_same_experts(load(folder), load(expected))
 
 
 @pytest.mark.parametrize("plain", ["0.down_proj", "3.up_proj"], ids=["first", "later"])
@@ -109,8 +121,7 @@ def test_a_layer_that_is_not_packed_gets_what_a_packed_folder_stands_for(sources
     for layer in expert_layers(expected):
         for param in layer.parameters():
             param.data = (ck_moe.unpack_weights(ck_moe.pack_weights(param)) if param.ndim == 3 else param).to(dtype)
-    with mock.patch("vllm_ck_moe.weights.ExpertWeights.can_arrive_shuffled", return_value=False):  # plain order
-        assert_same_experts(load_unprocessed(converted(source, pack=True), mode, **options), expected)
+    assert_same_experts(load_unprocessed(converted(source, pack=True), mode, **options), expected)
 
 
 @pytest.mark.usefixtures("_no_stock_backend")
