@@ -133,11 +133,6 @@ class MatrixLayout(CompileTime):
         digits.copy_(halves.view(digits.shape))
         return stored
 
-    def shuffle_half(self, plain: torch.Tensor, half: int, stored: torch.Tensor) -> None:
-        """Write [rows, depth] into one expert's memory as its gate (0) or up (1) rows. For sizes with no padding."""
-        digits = self._in_plain_order(stored)[0, half]
-        digits.copy_(plain.view(digits.shape))
-
     def unshuffle(self, shuffled: torch.Tensor, interleaved: bool = False) -> torch.Tensor:
         digits = self._in_plain_order(shuffled.contiguous())
         halves = digits.reshape(*shuffled.shape[:-3], self.halves, self.padded_rows, -1)
