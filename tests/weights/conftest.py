@@ -8,6 +8,7 @@ from tests.weights import checkpoints
 def small_pieces(monkeypatch):
     """Even tiny tensors are then cut into several pieces, and transposed ones into strips."""
     monkeypatch.setattr(pieces, "PIECE_BYTES", 512)
+    monkeypatch.setattr(pieces, "_MAPPED_BYTES", 1000)
 
 
 @pytest.fixture

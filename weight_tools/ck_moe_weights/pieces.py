@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ from ck_moe_weights.marker import PANEL_ROWS, Matrix
 from ck_moe_weights.shards import ITEM_BYTES, Shard, Tensor
 
 PIECE_BYTES = 1 << 21
-_STRIP_PIECES = 8  # a strip of columns takes a read for each row, so it is made wider
+_STRIP_PIECES = 8  # a strip of columns touches every row, so it is made wider
+_MAPPED_BYTES = 1 << 24
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,24 +33,33 @@ class Span:
         return self.length * self.count
 
     def read(self, file: BinaryIO, into: np.ndarray) -> np.ndarray:
-        """Not mapped, since mapped pages would count as the process's memory."""
-        for offset, run in self._runs(into):
-            while run:
-                if not (done := os.preadv(file.fileno(), [run], offset)):
-                    raise ValueError(f"{file.name} became shorter while it was being read")
-                offset, run = offset + done, run[done:]
-        return into[: self.size]
+        """`into` has `size` bytes."""
+        if self.count > 1:
+            self._gather(file, into.reshape(self.count, self.length))
+            return into
+        offset, rest = self.start, into.data
+        while rest:
+            if not (done := os.preadv(file.fileno(), [rest], offset)):
+                raise ValueError(f"{file.name} became shorter while it was being read")
+            offset, rest = offset + done, rest[done:]
+        return into
 
     def write(self, file: BinaryIO, data: np.ndarray) -> None:
-        for offset, run in self._runs(data):
-            while run:
-                done = os.pwrite(file.fileno(), run, offset)
-                offset, run = offset + done, run[done:]
+        for index, run in enumerate(data.reshape(self.count, self.length)):
+            offset, rest = self.start + index * self.stride, run.data
+            while rest:
+                done = os.pwrite(file.fileno(), rest, offset)
+                offset, rest = offset + done, rest[done:]
 
-    def _runs(self, buffer: np.ndarray) -> Iterator[tuple[int, memoryview]]:
-        view = buffer.data
-        for run in range(self.count):
-            yield self.start + run * self.stride, view[run * self.length : (run + 1) * self.length]
+    def _gather(self, file: BinaryIO, runs: np.ndarray) -> None:
+        """Mapping takes half the time of a read for each run. Mapped pages count as memory, so few are at once."""
+        step = max(1, _MAPPED_BYTES // self.stride)
+        for first in range(0, self.count, step):
+            part, start = runs[first : first + step], self.start + first * self.stride
+            skipped = start % mmap.ALLOCATIONGRANULARITY
+            length = skipped + (len(part) - 1) * self.stride + self.length
+            with mmap.mmap(file.fileno(), length, prot=mmap.PROT_READ, offset=start - skipped) as window:
+                part[:] = np.ndarray(part.shape, np.uint8, window, skipped, (self.stride, 1))
 
 
 @dataclass(frozen=True, slots=True)
