@@ -103,7 +103,7 @@ def test_random_schemes_and_shapes(device, data):
     torch.manual_seed(0)
     scheme = data.draw(st.sampled_from(list(SCHEMES.values())))
     path = data.draw(st.sampled_from(plans.paths(scheme)))
-    step = 8 // scheme.bits
+    step = 1 if scheme.bits == 8 else 2
     hidden, intermediate = (step * data.draw(st.integers(48 // step, 300 // step)) for _ in range(2))
     sizes = {"experts": 2, "hidden": hidden, "intermediate": intermediate, "bias": data.draw(st.booleans())}
     smoothed = scheme.format == "int8" and data.draw(st.booleans())
