@@ -15,9 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from ck_moe.twelve_bit import Planes
 from ck_moe_weights import panels
-from ck_moe_weights.marker import PANEL_ROWS, Matrix
-
-_FULL_TILE = Matrix("", "down", (PANEL_ROWS, 1 << 10)).tile_columns  # in a matrix that sets no limit
+from ck_moe_weights.marker import PANEL_ROWS, WIDEST_TILE, Matrix
 
 
 class Converted:
@@ -56,7 +54,8 @@ class Converted:
         if len(columns) == matrix.size[1]:
             return stored
         # A matrix of the share's size might have wider tiles than this one, unless these are full.
-        whole_tiles = matrix.tile_columns == _FULL_TILE and columns.start % _FULL_TILE == columns.stop % _FULL_TILE == 0
+        aligned = columns.start % WIDEST_TILE == columns.stop % WIDEST_TILE == 0
+        whole_tiles = matrix.tile_columns == WIDEST_TILE and aligned
         return stored[..., PANEL_ROWS * columns.start : PANEL_ROWS * columns.stop] if whole_tiles else None
 
     def _panels(self) -> torch.Tensor | None:

@@ -15,8 +15,8 @@ from typing import Any
 KEY = "ck_moe"
 VERSION = 1
 PANEL_ROWS = 16
+WIDEST_TILE = 32  # columns
 
-_TILE_COLUMNS = 32
 # gpt-oss's loaders reshape their blocks before they look at them, so only a wrong size stops them.
 _GUARD_BYTES = 8
 _PARTS = ("gate", "up", "gate_up", "down")
@@ -73,7 +73,7 @@ class Matrix:
 
     @cached_property
     def tile_columns(self) -> int:
-        return math.gcd(self.size[1], _TILE_COLUMNS)
+        return math.gcd(self.size[1], WIDEST_TILE)
 
     @cached_property
     def stored_shape(self) -> tuple[int, ...]:
