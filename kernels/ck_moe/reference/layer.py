@@ -1,10 +1,10 @@
-"""Plain torch twins of the ops, in float64. They take unshuffled weights and share no arithmetic with the kernels."""
+"""Twins of the MoE layer and its parts."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -239,25 +239,3 @@ def quantized_experts(
 
     up, down = gemm(0, w13, scheme.w13_block, activation.gated, w13_bias), gemm(1, w2, scheme.w2_block, False, w2_bias)
     return _weighted_sum(x, up, down, activation, weights, local_ids(ids, len(w13.values), expert_map), weight_on_input)
-
-
-class RelativeError(NamedTuple):
-    """Relative L2 error of a whole output and of its worst row."""
-
-    overall: float
-    worst_row: float
-
-    def within(self, bound: RelativeError) -> bool:
-        """False for NaN too."""
-        return self.overall <= bound.overall and self.worst_row <= bound.worst_row
-
-
-PROMISED_ERROR = RelativeError(overall=5e-3, worst_row=1e-2)
-
-
-def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> RelativeError:
-    """A row that should be zero has no error only when it is exactly zero."""
-    tiny = torch.finfo(torch.float64).tiny
-    gaps, sizes = (actual.double() - expected).norm(dim=-1), expected.norm(dim=-1)
-    overall = gaps.norm() / sizes.norm().clamp(min=tiny)
-    return RelativeError(overall.item(), (gaps / sizes.clamp(min=tiny)).max().item())
