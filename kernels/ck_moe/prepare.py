@@ -122,15 +122,17 @@ def _shuffle(plain: Plain, bias: torch.Tensor | None, layout: Layout, interleave
     if isinstance(plain, Quantized) and isinstance(layout, PackedLayout):
         scales = source.new_empty(len(source), *layout.scales_shape, dtype=layout.scales_dtype)
         given, zeros, smoothing = plain[1:]
-        _fill(scales, lambda e: layout.shuffle_scales(given[e], None if zeros is None else zeros[e], interleaved))
+        fill_in_pieces(
+            scales, lambda e: layout.shuffle_scales(given[e], None if zeros is None else zeros[e], interleaved)
+        )
     shape, dtype = (len(source), *layout.shape), source.dtype if scales is None else torch.int32
     fits = math.prod(shape) * dtype.itemsize == source.nbytes and source.is_contiguous() and source.data_ptr() % 16 == 0
     values = source.flatten().view(dtype).view(shape) if in_place and fits else source.new_empty(shape, dtype=dtype)
-    _fill(values, lambda e: layout.shuffle(source[e], interleaved))
+    fill_in_pieces(values, lambda e: layout.shuffle(source[e], interleaved))
     return Matrices(values, scales, *(dense_or_none(t if t is None else t.detach()) for t in (bias, smoothing)))
 
 
-def _fill(stack: torch.Tensor, make: Callable[[slice], torch.Tensor]) -> None:
+def fill_in_pieces(stack: torch.Tensor, make: Callable[[slice], torch.Tensor]) -> None:
     """A few experts at a time: the temporary copies stay small, and the launches few."""
     step = max(1, len(stack) // _PIECES)
     for first in range(0, len(stack), step):
