@@ -2,17 +2,19 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 from rich.console import Console
 
 import ck_moe_weights
 from vllm_ck_moe import convert_commands
+from vllm_ck_moe.bench.ops.catalog import OPS, find_jobs
 from vllm_ck_moe.bench.shapes import (
     FORMATS,
     GRID_SHAPES,
@@ -26,11 +28,16 @@ from vllm_ck_moe.bench.shapes import (
     find_shape,
 )
 
+if TYPE_CHECKING:
+    from vllm_ck_moe.bench.ops.results import OpReport
+    from vllm_ck_moe.bench.results import Report
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")]
 Destination = Annotated[Path, typer.Argument(metavar="DST", help="A folder that does not exist yet.")]
 _FOLDER_OR_NAME = "A folder or a Hugging Face name."
+_LAYER_OPTIONS = ("tp", "tokens", "format", "dtype", "routing", "stock_backend")
 
 
 class DType(StrEnum):
@@ -51,6 +58,7 @@ def main() -> None:
 
 @app.command()
 def bench(
+    context: typer.Context,
     models: Annotated[
         list[str] | None,
         typer.Argument(
@@ -71,13 +79,30 @@ def bench(
     dtype: Annotated[DType, typer.Option(help="Of the activations, and of 16-bit weights.")] = DType.bf16,
     routing: Annotated[RoutingChoice, typer.Option(help="How evenly tokens pick experts.")] = RoutingChoice.uniform,
     stock_backend: Annotated[str, typer.Option(help="vLLM's --moe-backend, for the stock side.")] = "auto",
-    jobs: Annotated[int, typer.Option(min=1, help="The most shapes to prepare at once.")] = os.cpu_count() or 1,
-    timeout: Annotated[int, typer.Option(min=1, help="Seconds that a shape may take to prepare, or to time.")] = 900,
+    op: Annotated[
+        str | None,
+        typer.Option(help=f"Time library ops in place of the layer, separated by commas: all, {', '.join(OPS)}."),
+    ] = None,
+    match: Annotated[str, typer.Option(help="With --op, only the shapes with this text in their name.")] = "",
+    jobs: Annotated[int, typer.Option(min=1, help="The most processes that prepare at once.")] = os.cpu_count() or 1,
+    timeout: Annotated[int, typer.Option(min=1, help="Seconds that a process may take to prepare, or to time.")] = 900,
     as_json: AsJson = False,
     output: Annotated[Path | None, typer.Option(help="Also write the JSON to this file.")] = None,
 ) -> None:
-    """Time our MoE layer beside stock vLLM's and the hardware's floor, after checking both results."""
-    try:
+    """Time our MoE layer or a library op beside its peer and the hardware's floor, after checking both results."""
+    if op is not None:
+        changed = [
+            each.opts[0]
+            for each in context.command.params
+            if each.name in _LAYER_OPTIONS and context.params[each.name] != each.default
+        ]
+        if unused := [*(models or ()), *changed]:
+            _fail(f"--op has shapes of its own, and does not go with {unused[0]}")
+        _publish(_bench_ops(op, match, jobs, timeout, output), as_json, output)
+        return
+    with _before_the_run(output):
+        if match:
+            raise ValueError("--match needs --op")
         counts = _token_counts(tokens)
         routings = tuple(SKEWS) if routing is RoutingChoice.both else (routing.value,)
         torch_dtype = "bfloat16" if dtype is DType.bf16 else "float16"
@@ -92,21 +117,7 @@ def bench(
         from vllm_ck_moe.bench import command
 
         command.check(work)
-        if output:
-            output.open("a").close()  # Fail now, not after the run.
-    except (ValueError, OSError) as error:
-        _fail(str(error))
-
-    report = command.run(work, jobs, timeout)
-    text = json.dumps(report.as_json(), indent=1)
-    if output:
-        output.write_text(text + "\n")
-    if as_json:
-        typer.echo(text)
-    else:
-        report.show(Console())
-    if report.failures:
-        _fail(*report.failures)
+    _publish(command.run(work, jobs, timeout), as_json, output)
 
 
 @app.command()
@@ -146,6 +157,41 @@ def verify(
     """Check every byte of a converted checkpoint against its source."""
     report = _attempt("Verifying", partial(ck_moe_weights.verify, converted, against))
     convert_commands.show(report, f"{converted} matches {against}.", as_json)
+
+
+def _bench_ops(asked: str, match: str, jobs: int, timeout: int, output: Path | None) -> "OpReport":
+    with _before_the_run(output):
+        work = find_jobs(asked, match, jobs)
+
+        from vllm_ck_moe.bench.ops import command
+
+        command.check(work)
+    return command.run(work, jobs, timeout, partial(_save, output))
+
+
+@contextmanager
+def _before_the_run(output: Path | None) -> Iterator[None]:
+    try:
+        yield
+        if output:
+            output.open("a").close()  # Fail now, not after the run.
+    except (ValueError, OSError) as error:
+        _fail(str(error))
+
+
+def _save(output: Path | None, report: "Report | OpReport") -> None:
+    if output:
+        output.write_text(json.dumps(report.as_json(), indent=1) + "\n")
+
+
+def _publish(report: "Report | OpReport", as_json: bool, output: Path | None) -> None:
+    _save(output, report)
+    if as_json:
+        typer.echo(json.dumps(report.as_json(), indent=1))
+    else:
+        report.show(Console())
+    if report.failures:
+        _fail(*report.failures)
 
 
 def _attempt(verb: str, work: Callable[..., ck_moe_weights.Report]) -> ck_moe_weights.Report:

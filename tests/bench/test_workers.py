@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from vllm_ck_moe.bench.results import Cell
+from vllm_ck_moe.bench.results import Cell, ShapeResult
 from vllm_ck_moe.bench.shapes import GRID_SHAPES, NAMED_SHAPES, Job
 from vllm_ck_moe.bench.timing import WARM_REPLAYS, median_us
 from vllm_ck_moe.bench.workers import gpu_bytes, holding_gpu, run_wave, waves
@@ -34,7 +34,8 @@ def test_failures_stay_with_their_shape(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr("tempfile.tempdir", None)
     names = ["raises", "hangs", "crashes", "works"]
-    results = run_wave([Job(name, SHAPE, tokens=(1, 4)) for name in names], 5, lambda: None, pretend)
+    results = [ShapeResult(Job(name, SHAPE, tokens=(1, 4))) for name in names]
+    run_wave(results, 5, lambda: None, pretend)
     raises, hangs, crashes, works = (result.cells for result in results)
 
     assert [cell.speedup for cell in works] == [2, 2]

@@ -1,5 +1,7 @@
 """Running a list of jobs behind a progress bar."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from importlib.util import find_spec
 
@@ -10,9 +12,9 @@ from rich.progress import Progress
 
 from vllm_ck_moe.bench.codes import our_scheme
 from vllm_ck_moe.bench.precompile import precompiling
-from vllm_ck_moe.bench.results import Report
+from vllm_ck_moe.bench.results import Report, ShapeResult
 from vllm_ck_moe.bench.shapes import Job
-from vllm_ck_moe.bench.workers import STEPS_PER_CELL, run_wave, waves
+from vllm_ck_moe.bench.workers import STEPS_PER_CELL, benchmark_shape, run_wave, waves
 from vllm_ck_moe.bench.workload import activation_of, routing_of
 
 
@@ -26,27 +28,39 @@ def check(jobs: list[Job]) -> None:
                 scheme.check(job.shape.hidden, job.shape.intermediate)
         except ValueError as error:
             raise ValueError(f"{job.name}: {error}") from error
+    check_machine(needs_vllm="bench")
+
+
+def check_machine(needs_vllm: str | None) -> None:
+    """`needs_vllm` names what does, if anything."""
     if not torch.cuda.is_available():
         raise ValueError("bench needs a GPU, and torch finds none")
     if triton.knobs.runtime.interpret:
         raise ValueError("bench cannot time interpreted kernels; unset TRITON_INTERPRET")
-    if find_spec("vllm") is None:
-        raise ValueError("bench needs vLLM; install this package with its `vllm` extra")
+    if needs_vllm and find_spec("vllm") is None:
+        raise ValueError(f"{needs_vllm} needs vLLM; install this package with its `vllm` extra")
+
+
+def environment(**settings: str) -> dict[str, str]:
+    versions = {package: version(package) for package in ("vllm", "torch", "triton") if find_spec(package)}
+    return {"gpu": torch.cuda.get_device_name(0), **settings, **versions}
+
+
+@contextmanager
+def progress_bar(cells: int) -> Iterator[Callable[[], None]]:
+    """Yields the function that advances it."""
+    with Progress(console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task("Compiling, checking and timing", total=STEPS_PER_CELL * cells)
+        yield lambda: progress.advance(task)
 
 
 def run(jobs: list[Job], most_at_once: int, timeout: int) -> Report:
-    environment = {
-        "gpu": torch.cuda.get_device_name(0),
-        "dtype": jobs[0].dtype,
-        **{package: version(package) for package in ("vllm", "torch", "triton")},
-    }
+    report = Report(environment(dtype=jobs[0].dtype), [])
     free_bytes, _ = torch.cuda.mem_get_info(0)
-    results = []
-    with Progress(console=Console(stderr=True), transient=True) as progress:
-        task = progress.add_task(
-            "Compiling, checking and timing", total=STEPS_PER_CELL * sum(len(job.cells) for job in jobs)
-        )
+    with progress_bar(sum(len(job.cells) for job in jobs)) as advance:
         for wave in waves(jobs, free_bytes, most_at_once):
+            results = [ShapeResult(job) for job in wave]
             with precompiling(wave):
-                results += run_wave(wave, timeout, lambda: progress.advance(task))
-    return Report(environment, results)
+                run_wave(results, timeout, advance, benchmark_shape)
+            report.shapes.extend(results)
+    return report

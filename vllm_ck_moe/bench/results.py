@@ -8,14 +8,13 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from ck_moe.reference import PROMISED_ERROR, RelativeError
 from ck_moe_weights import QUANTIZATIONS
 from vllm_ck_moe.bench.shapes import PACKED, PLAIN, Job
+from vllm_ck_moe.bench.tables import new_table, row_style, show_environment, time_figures
 
 # Stock makes no promise and rounds more often. Its bound only proves that it computes the same layer.
 STOCK_ERROR = RelativeError(overall=2e-2, worst_row=4e-2)
@@ -29,6 +28,15 @@ def one_line(error: BaseException) -> str:
         error = error.__cause__
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}"
+
+
+def as_figure(error: RelativeError) -> float | None:
+    """JSON has no NaN."""
+    return error.overall if math.isfinite(error.overall) else None
+
+
+def describe_error(side: str, error: RelativeError) -> str:
+    return f"{side} has relative error {error.overall:.2g}, and {error.worst_row:.2g} on its worst row"
 
 
 @dataclass
@@ -64,12 +72,12 @@ class Cell:
 
     def judge(self, ours: RelativeError, stock: RelativeError) -> None:
         """Record both errors, and fail the cell if either is past its bound."""
-        self.ours_error, self.stock_error = (e.overall if math.isfinite(e.overall) else None for e in (ours, stock))
+        self.ours_error, self.stock_error = as_figure(ours), as_figure(stock)
         our_bound, stock_bound = PROMISED_ERROR, STOCK_ERROR
         if quantization := QUANTIZATIONS.get(self.format):
             our_bound = stock_bound = W8A8_ERROR if quantization.quantize_inputs else STOCK_ERROR
         wrong = [
-            f"{name} has relative error {error.overall:.2g}, and {error.worst_row:.2g} on its worst row"
+            describe_error(name, error)
             for name, error, bound in (("ours", ours, our_bound), ("stock", stock, stock_bound))
             if not error.within(bound)
         ]
@@ -155,16 +163,15 @@ class Report:
         }
 
     def show(self, console: Console) -> None:
-        console.print(Text(", ".join(f"{key} {value}" for key, value in self.environment.items())), soft_wrap=True)
-        times = _table(["shape", "routing"], ["tokens", "ours us", "stock us", "floor us", "speed-up"])
+        show_environment(console, self.environment)
+        times = new_table(["shape", "routing"], ["tokens", "ours us", "stock us", "floor us", "speed-up"])
         for shape in self.shapes:
             for cell in shape.cells:
-                figures = ["-" if us is None else f"{us:,.1f}" for us in (cell.ours_us, cell.stock_us, cell.floor_us)]
-                speedup = f"{cell.speedup:.2f}x" if cell.speedup else "failed"
-                style = None if (cell.speedup or 0) >= 1 else "red"
-                times.add_row(Text(cell.shape), cell.routing, f"{cell.tokens:,}", *figures, speedup, style=style)
+                figures = time_figures(cell.speedup, cell.ours_us, cell.stock_us, cell.floor_us)
+                style = row_style(cell.speedup)
+                times.add_row(Text(cell.shape), cell.routing, f"{cell.tokens:,}", *figures, style=style)
             times.add_section()
-        memory = _table(["shape", "side", "kernels"], ["weights MiB", "workspace MiB", "largest error"])
+        memory = new_table(["shape", "side", "kernels"], ["weights MiB", "workspace MiB", "largest error"])
         for shape in self.shapes:
             for name, side in shape.sides.items():
                 sizes = (f"{size / 2**20:,.1f}" for size in (side.weight_bytes, side.workspace_bytes))
@@ -182,12 +189,3 @@ class Report:
             if summary.worst_error_ratio:
                 line += f"; error at most {summary.worst_error_ratio:.2f}x stock's"
             console.print(Text(line), soft_wrap=True)
-
-
-def _table(words: list[str], figures: list[str]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in words:
-        table.add_column(heading, overflow="fold")
-    for heading in figures:
-        table.add_column(heading.replace(" ", "\n"), justify="right", no_wrap=True)
-    return table

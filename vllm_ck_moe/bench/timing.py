@@ -1,4 +1,4 @@
-"""Timing layers in CUDA graphs, with the GPU to oneself. Imports no vLLM."""
+"""Timing calls in CUDA graphs, with the GPU to oneself. Imports no vLLM."""
 
 import fcntl
 import os
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ck_moe.reference import RelativeError
 from vllm_ck_moe.bench.workload import Workload
 
 Layer = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # (x, logits) -> output
@@ -18,26 +19,24 @@ Layer = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # (x, logits) -> o
 WARM_REPLAYS, TIMED_REPLAYS = 2, 9
 
 
-class CapturedCalls:
-    """A workload's calls in one CUDA graph, cycling through copies of a layer, with the error of its last output."""
+class Graph:
+    """The `calls` calls of `call_all` in one CUDA graph, with the error of the output that it returns."""
 
-    def __init__(self, copies: Sequence[Layer], workload: Workload, pool: Any = None) -> None:
+    def __init__(
+        self, call_all: Callable[[], Any], calls: int, error: Callable[[Any], RelativeError], pool: Any = None
+    ) -> None:
         """Graphs with one `pool`, from `torch.cuda.graph_pool_handle`, share their temporary memory."""
-        self._keep_alive = copies, workload  # The graph holds only their addresses.
-        self._calls = len(workload.logits)
-
-        def call_all() -> torch.Tensor:
-            for index, logits in enumerate(workload.logits):
-                out = copies[index % len(copies)](workload.x, logits)
-            return out
-
+        self._keep_alive = call_all  # The graph holds only the addresses of its inputs.
+        self._calls = calls
         call_all()  # Nothing may compile during capture.
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graph, pool):
             out = call_all()
-        out.fill_(torch.nan)
+        for part in out if isinstance(out, Sequence) else [out]:
+            if part is not None:  # Only what the replay writes may pass the check.
+                part.fill_(torch.nan if part.is_floating_point() else -1)
         self._graph.replay()
-        self.error = workload.error(out)
+        self.error = error(out)
 
     def replay_us(self) -> float:
         """Microseconds a call, over one replay."""
@@ -49,9 +48,26 @@ class CapturedCalls:
         return 1e3 * start.elapsed_time(end) / self._calls
 
 
-def median_us(graphs: Sequence[CapturedCalls]) -> list[float]:
+class CapturedCalls(Graph):
+    """A workload's calls, cycling through copies of a layer."""
+
+    def __init__(self, copies: Sequence[Layer], workload: Workload, pool: Any = None) -> None:
+        def call_all() -> torch.Tensor:
+            for index, logits in enumerate(workload.logits):
+                out = copies[index % len(copies)](workload.x, logits)
+            return out
+
+        super().__init__(call_all, len(workload.logits), workload.error, pool)
+
+
+def median_us(graphs: Sequence[Graph], before_each: Callable[[], object] = lambda: None) -> list[float]:
     """Each graph's median time a call. The graphs take turns, so that all see the same clocks and temperature."""
-    rounds = [[graph.replay_us() for graph in graphs] for _ in range(WARM_REPLAYS + TIMED_REPLAYS)]
+
+    def replay_us(graph: Graph) -> float:
+        before_each()
+        return graph.replay_us()
+
+    rounds = [[replay_us(graph) for graph in graphs] for _ in range(WARM_REPLAYS + TIMED_REPLAYS)]
     return [statistics.median(times) for times in zip(*rounds[WARM_REPLAYS:], strict=True)]
 
 

@@ -1,4 +1,4 @@
-"""A process for each shape: they import and compile side by side, time one at a time, and fail alone."""
+"""A process for each job: they import and compile side by side, time one at a time, and fail alone."""
 
 import contextlib
 import multiprocessing
@@ -7,24 +7,35 @@ import shutil
 import signal
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
 
-from vllm_ck_moe.bench.results import Cell, ShapeResult, Side, one_line
+from vllm_ck_moe.bench.results import ShapeResult, one_line
 from vllm_ck_moe.bench.shapes import Job
 from vllm_ck_moe.bench.timing import gpu_lock
 from vllm_ck_moe.bench.workload import cold_copies
 
 STEPS_PER_CELL = 2  # prepared, then timed
-_PROCESS_BYTES = 2**30
+PROCESS_BYTES = 2**30
 
-# A worker sends None for a prepared cell, its sides, and each timed cell.
-Message = dict[str, Side] | Cell | None
-Work = Callable[[Job, Path, Callable[[Message], None], int], None]
+AnyJob = TypeVar("AnyJob")
+# A worker sends None for each prepared cell, perhaps a dict of its sides, and then each timed cell.
+Send = Callable[[Any], None]
+Work = Callable[[Any, Path, Send, int], None]  # (job, a folder of its own, send, timeout)
+
+
+class Result(Protocol):
+    """What comes back for one job: an entry of `cells` for each of `job.cells`."""
+
+    job: Any
+    cells: list[Any]
+    log: Path | None
+
+    def fail_the_rest(self, reason: str) -> None: ...
 
 
 def gpu_bytes(job: Job) -> int:
@@ -35,14 +46,14 @@ def gpu_bytes(job: Job) -> int:
     scratch = max(job.tokens) * shape.top_k * 2 * (shape.hidden + 2 * shape.intermediate)
     inputs = len(job.routings) * sum(job.tokens) * (shape.hidden + 4 * shape.experts)
     graphs = max(job.tokens) * 6 * shape.hidden
-    return _PROCESS_BYTES + weights + 2 * (scratch + inputs + graphs)
+    return PROCESS_BYTES + weights + 2 * (scratch + inputs + graphs)
 
 
-def waves(jobs: list[Job], free_bytes: int, most: int) -> list[list[Job]]:
+def waves(jobs: list[AnyJob], free_bytes: int, most: int, size: Callable[[Any], int] = gpu_bytes) -> list[list[AnyJob]]:
     """Consecutive jobs that fit on the GPU together. One that seems too large still gets its try, alone."""
-    groups: list[list[Job]] = []
+    groups: list[list[AnyJob]] = []
     for job in jobs:
-        if groups and len(groups[-1]) < most and sum(map(gpu_bytes, [*groups[-1], job])) <= free_bytes:
+        if groups and len(groups[-1]) < most and sum(map(size, [*groups[-1], job])) <= free_bytes:
             groups[-1].append(job)
         else:
             groups.append([job])
@@ -60,7 +71,7 @@ def holding_gpu(timeout: int, *, exclusive: bool) -> Iterator[None]:
             signal.alarm(0)
 
 
-def benchmark_shape(job: Job, folder: Path, send: Callable[[Message], None], timeout: int) -> None:
+def benchmark_shape(job: Job, folder: Path, send: Send, timeout: int) -> None:
     with holding_gpu(timeout, exclusive=False):
         from vllm_ck_moe.bench import measure  # Importing vLLM is slow, and touches the GPU.
 
@@ -71,11 +82,9 @@ def benchmark_shape(job: Job, folder: Path, send: Callable[[Message], None], tim
             send(measure.timed(*prepared.pop(0)))
 
 
-def run_wave(
-    jobs: list[Job], timeout: int, advance: Callable[[], None], work: Work = benchmark_shape
-) -> list[ShapeResult]:
-    """Every cell of every job comes back, timed or with the reason why not."""
-    workers = [_Worker(job, timeout, work) for job in jobs]
+def run_wave(results: Sequence[Result], timeout: int, advance: Callable[[], None], work: Work) -> None:
+    """Fills in `results`. Every cell of every job comes back, timed or with the reason why not."""
+    workers = [_Worker(result, timeout, work) for result in results]
     try:
         running = {worker.connection: worker for worker in workers}
         while running:
@@ -85,16 +94,15 @@ def run_wave(
     finally:
         for worker in workers:
             worker.stop()
-    return [worker.result for worker in workers]
 
 
 class _Worker:
-    def __init__(self, job: Job, timeout: int, work: Work) -> None:
-        self.result = ShapeResult(job)
+    def __init__(self, result: Result, timeout: int, work: Work) -> None:
+        self.result = result
         self._folder = Path(tempfile.mkdtemp(prefix="ck-moe-bench-"))
         context = multiprocessing.get_context("spawn")
         self.connection, theirs = context.Pipe()
-        self._process = context.Process(target=_worker_main, args=(work, job, self._folder, theirs, timeout))
+        self._process = context.Process(target=_worker_main, args=(work, result.job, self._folder, theirs, timeout))
         self._process.start()
         theirs.close()
 
@@ -109,11 +117,11 @@ class _Worker:
         if isinstance(message, str):
             self.result.fail_the_rest(message)
         elif isinstance(message, dict):
-            self.result.sides = message
+            cast(ShapeResult, self.result).sides = message
         else:
-            advance()
             if message is not None:
                 self.result.cells.append(message)
+            advance()
         return len(self.result.cells) < len(self.result.job.cells)
 
     def stop(self) -> None:
@@ -126,7 +134,7 @@ class _Worker:
             shutil.rmtree(self._folder)
 
 
-def _worker_main(work: Work, job: Job, folder: Path, connection: Any, timeout: int) -> None:
+def _worker_main(work: Work, job: Any, folder: Path, connection: Any, timeout: int) -> None:
     with (folder / "log").open("w") as log:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
@@ -135,5 +143,5 @@ def _worker_main(work: Work, job: Job, folder: Path, connection: Any, timeout: i
     except Exception as error:
         traceback.print_exc()
         connection.send(one_line(error))
-    # Giving memory back would disturb the timing of another shape, so wait here to be stopped.
+    # Giving memory back would disturb the timing of another job, so wait here to be stopped.
     connection.poll(None)

@@ -53,11 +53,20 @@ def floor_us(
 ) -> float:
     """The longer of moving the active experts, the input and the output, and of doing the arithmetic."""
     moved = active_experts * shape.weights_per_expert * bytes_per_weight + 4 * tokens * shape.hidden
-    return 1e6 * max(moved / BYTES_PER_SECOND, 2 * tokens * shape.top_k * shape.weights_per_expert / flops)
+    return least_us(moved, 2 * tokens * shape.top_k * shape.weights_per_expert, flops)
 
 
-def _normal(*sizes: int, dtype: torch.dtype, device: torch.device | str, std: float = 1.0) -> torch.Tensor:
+def least_us(moved_bytes: float, operations: float = 0, flops: float = FLOPS_PER_SECOND) -> float:
+    return 1e6 * max(moved_bytes / BYTES_PER_SECOND, operations / flops)
+
+
+def normal(*sizes: int, dtype: torch.dtype, device: torch.device | str, std: float = 1.0) -> torch.Tensor:
     return torch.empty(sizes, dtype=dtype, device=device).normal_(std=std)
+
+
+def spread(size: int, count: int, device: torch.device | str) -> torch.Tensor:
+    """`count` indices, evenly from the first of `size` to the last."""
+    return torch.linspace(0, size - 1, count, device=device).round().long()
 
 
 @dataclass(frozen=True)
@@ -73,7 +82,7 @@ class _RandomLayer:
     def _draw(shape: MoEShape, dtype: torch.dtype, device: torch.device | str) -> dict[str, Any]:
         widths = {"w13_bias": shape.intermediate * (1 + shape.gated), "w2_bias": shape.hidden}
         biases = {
-            name: _normal(shape.experts, width, dtype=dtype, device=device, std=WEIGHT_SPREAD)
+            name: normal(shape.experts, width, dtype=dtype, device=device, std=WEIGHT_SPREAD)
             if shape.expert_bias
             else None
             for name, width in widths.items()
@@ -100,7 +109,7 @@ class PlainLayer(_RandomLayer):
         cls, shape: MoEShape, dtype: torch.dtype, device: torch.device | str, packed: bool = False
     ) -> PlainLayer:
         w13, w2 = (
-            _normal(shape.experts, *sizes, dtype=dtype, device=device, std=WEIGHT_SPREAD)
+            normal(shape.experts, *sizes, dtype=dtype, device=device, std=WEIGHT_SPREAD)
             for sizes in ((shape.intermediate * (1 + shape.gated), shape.hidden), (shape.hidden, shape.intermediate))
         )
         return cls(w13=w13, w2=w2, packed=packed, **cls._draw(shape, dtype, device))
@@ -153,9 +162,9 @@ def random_layer(job: Job, device: torch.device | str) -> Layer:
 
 def _draw_logits(layer: Layer, tokens: int, skew: float) -> tuple[torch.Tensor, int]:
     """One call's logits, and how many experts they choose."""
-    normal = functools.partial(_normal, dtype=layer.dtype, device=layer.device)
+    draw = functools.partial(normal, dtype=layer.dtype, device=layer.device)
     # The favourites change with each call, or their weights would stay in L2.
-    drawn = normal(tokens, layer.shape.experts) + skew * normal(layer.shape.experts)
+    drawn = draw(tokens, layer.shape.experts) + skew * draw(layer.shape.experts)
     chosen = reference.route(drawn, layer.routing)[1].long()
     # Lowering the losers leaves no near-tie, so every router picks the same experts whatever its precision.
     return (drawn - _LOSER_PENALTY).scatter(1, chosen, drawn.gather(1, chosen)), len(chosen.unique())
@@ -180,12 +189,12 @@ class Workload:
         """One for each token count and skew. The reference is slow, and passes over the weights once for all."""
         drawn = []
         for tokens, skew in batches:
-            x = _normal(tokens, layer.shape.hidden, dtype=layer.dtype, device=layer.device)
+            x = normal(tokens, layer.shape.hidden, dtype=layer.dtype, device=layer.device)
             calls = [
                 _draw_logits(layer, tokens, skew) for _ in range(_MANY_CALLS if tokens <= _FEW_TOKENS else _FEW_CALLS)
             ]
             floor = layer.floor_us(tokens, mean(active for _, active in calls))
-            rows = torch.linspace(0, tokens - 1, min(tokens, CHECKED_ROWS), device=x.device).round().long()
+            rows = spread(tokens, min(tokens, CHECKED_ROWS), x.device)
             drawn.append((x, [logits for logits, _ in calls], floor, rows))
         inputs = torch.cat([x[rows] for x, _, _, rows in drawn])
         answers = layer.answer(inputs, torch.cat([logits[-1][rows] for _, logits, _, rows in drawn]))
