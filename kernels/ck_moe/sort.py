@@ -11,13 +11,13 @@ import torch
 import triton
 import triton.language as tl
 
-from ck_moe.launch import INTERPRETED, dense, dense_or_none, launch
+from ck_moe.launch import INTERPRETED, launch
 from ck_moe.packed import PackedLayout
 from ck_moe.primitives import start_next_kernel, wait_for_inputs, widen
 from ck_moe.quantize import quantize_inputs
-from ck_moe.routing import MAX_EXPERTS
 from ck_moe.routing_kernel import local_expert
 from ck_moe.scratch import Scratch
+from ck_moe.tile_table import group_bins, write_tiles
 
 ONE_LAUNCH_SLOTS = (256, 512, 1024, 2048)  # a kernel for each: it compares every slot with this many
 MAX_SLOTS = 2**30
@@ -52,7 +52,7 @@ class SortBuffers(NamedTuple):
         )
         chunked = slots > ONE_LAUNCH_SLOTS[-1]
         return cls(
-            result, scratch.take(torch.int32, 1 + triton.cdiv(slots, _CHUNK), _bins(experts)) if chunked else None
+            result, scratch.take(torch.int32, 1 + triton.cdiv(slots, _CHUNK), group_bins(experts)) if chunked else None
         )
 
 
@@ -64,10 +64,6 @@ class InputsToQuantize(NamedTuple):
     codes: torch.Tensor
     scales: torch.Tensor
     layout: PackedLayout
-
-
-def _bins(experts: int) -> int:
-    return max(32, triton.next_power_of_2(experts))
 
 
 def check_ids(ids: torch.Tensor, expert_map: torch.Tensor | None) -> None:
@@ -87,27 +83,6 @@ def check_slots(slots: int, expert_map: torch.Tensor | None, device: torch.devic
         raise ValueError(f"expert_map is on {expert_map.device}, but the other inputs are on {device}")
 
 
-def sort_slots(
-    ids: torch.Tensor,
-    num_experts: int,
-    tile: int,
-    expert_map: torch.Tensor | None = None,
-    weights: torch.Tensor | None = None,
-) -> SortedSlots:
-    """Sort ids [T, top_k] over `num_experts` local experts. Slots with no local expert are left out."""
-    check_ids(ids, expert_map)
-    if not 1 <= num_experts <= MAX_EXPERTS:
-        raise ValueError(f"num_experts must be from 1 to {MAX_EXPERTS}, not {num_experts}")
-    if tile < 1:
-        raise ValueError(f"tile must be positive, not {tile}")
-    if weights is not None and (weights.shape != ids.shape or weights.device != ids.device):
-        raise ValueError(
-            f"weights must have the shape and device of ids, not {list(weights.shape)} on {weights.device}"
-        )
-    buffers = SortBuffers.take(Scratch(ids.device), ids.numel(), num_experts, tile, weights is not None)
-    return sort_into(buffers, dense(ids), dense_or_none(weights), dense_or_none(expert_map), num_experts, tile)
-
-
 def sort_into(
     buffers: SortBuffers,
     ids: torch.Tensor,
@@ -117,7 +92,7 @@ def sort_into(
     tile: int,
     inputs: InputsToQuantize | None = None,
 ) -> SortedSlots:
-    slots, device, bins = ids.numel(), ids.device, _bins(experts)
+    slots, device, bins = ids.numel(), ids.device, group_bins(experts)
     source = ids, expert_map, slots, experts if expert_map is None else len(expert_map), experts, bins
     if buffers.counts is None:
         others = next(size for size in ONE_LAUNCH_SLOTS if slots <= size)
@@ -180,20 +155,6 @@ def _scan_kernel(counts: tl.tensor, chunks: tl.tensor, BINS: tl.constexpr, EXPER
     tl.store(counts + expert, total)
 
 
-@triton.jit
-def _write_tiles(totals: tl.tensor, tiles: tl.tensor, live_tiles: tl.tensor, tile: tl.tensor) -> None:
-    expert = tl.arange(0, totals.shape[0])
-    needed = (totals + tile - 1) // tile
-    first_slot = tl.cumsum(totals, 0) - totals
-    first_tile = tl.cumsum(needed, 0) - needed
-    for i in range(tl.max(needed)):
-        entry = tiles + (first_tile + i).to(tl.int64) * 3
-        tl.store(entry, expert, i < needed)
-        tl.store(entry + 1, first_slot + i * tile, i < needed)
-        tl.store(entry + 2, tl.minimum(totals - i * tile, tile), i < needed)
-    tl.store(live_tiles, tl.sum(needed))
-
-
 @triton.jit(do_not_specialize=["slots", "tile"])
 def _place_kernel(
     ids: tl.tensor,
@@ -242,8 +203,7 @@ def _place_kernel(
             totals = _histogram(_experts_of(ids, expert_map, tl.arange(0, OTHERS), slots, GLOBAL, LOCAL), BINS)
         else:
             totals = tl.load(counts + tl.arange(0, BINS))
-        _write_tiles(totals, tiles, live_tiles, tile)
-        tl.store(claimed + tl.arange(0, 2), 0)
+        write_tiles(totals, None, (tiles, live_tiles, claimed), tile)
     else:
         first_own = (tl.program_id(0) - 1) * OWN
         slot = first_own + tl.arange(0, OWN)

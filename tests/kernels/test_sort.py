@@ -106,3 +106,19 @@ def test_huge_batches(device, tokens, experts):
 @given(st.lists(st.integers(-2, 9), max_size=300), st.sampled_from([16, 128]))
 def test_any_ids_match_reference(device, ids, tile):
     check(torch.tensor(ids, dtype=torch.int32, device=device)[:, None], 8, tile)
+
+
+@pytest.mark.parametrize(
+    ("message", "arguments"),
+    [
+        ("weights must be bfloat16", lambda ids: {"weights": ids}),
+        ("weights must be bfloat16", lambda ids: {"weights": ids.double()}),
+        ("weights must have", lambda ids: {"weights": ids.to("meta", torch.float32)}),
+        ("num_experts", lambda ids: {"num_experts": 8.0}),
+        ("tile", lambda ids: {"tile": 2**31}),
+    ],
+)
+def test_arguments_of_the_wrong_kind(device, message, arguments):
+    ids = random_ids(2, 2, 0, 8, device)
+    with pytest.raises(ValueError, match=message):
+        ck_moe.sort_slots(ids, **{"num_experts": 8, "tile": TILE} | arguments(ids))

@@ -1,6 +1,7 @@
 """Plain torch twins of the ops, in float64. They take unshuffled weights and share no arithmetic with the kernels."""
 
 from ck_moe.reference.error import PROMISED_ERROR, RelativeError, relative_error
+from ck_moe.reference.flat import flatmm, flatmm_contiguous, flatmm_masked, masked_ids
 from ck_moe.reference.layer import (
     activate,
     dequantize,
@@ -11,17 +12,27 @@ from ck_moe.reference.layer import (
     route,
     sort_slots,
 )
+from ck_moe.reference.list_twin import grouped_gemm, grouped_gemm_persistent
+from ck_moe.reference.rowwise import smooth_quant, softmax
 
 __all__ = [
     "PROMISED_ERROR",
     "RelativeError",
     "activate",
     "dequantize",
+    "flatmm",
+    "flatmm_contiguous",
+    "flatmm_masked",
     "fused_experts",
+    "grouped_gemm",
+    "grouped_gemm_persistent",
     "local_ids",
+    "masked_ids",
     "quantized_experts",
     "relative_error",
     "round_activations",
     "route",
+    "smooth_quant",
+    "softmax",
     "sort_slots",
 ]
