@@ -11,7 +11,7 @@ from ck_moe.epilogues import LayerRule
 from ck_moe.grouped import Rows, run_grouped
 from ck_moe.one_kernel import run_one_kernel
 from ck_moe.packed import PackedLayout
-from ck_moe.plans import OneKernelPlan, Plan, Problem
+from ck_moe.plans import GroupedPlan, OneKernelPlan, Plan, Problem
 from ck_moe.routing import RoutingCall, RoutingRule
 from ck_moe.scratch import Scratch
 from ck_moe.sort import InputsToQuantize, SortBuffers, sort_into
@@ -57,12 +57,21 @@ class _Buffers(NamedTuple):
             return cls(*routes, parts)
         slots, parts = tokens * top_k, scratch.take(dtype, tokens, top_k, 1, problem.hidden)
         sort = SortBuffers.take(scratch, slots, problem.experts, plan.tile)
-        if plan.quantize:
-            up, down = problem.packed_layouts
-            inputs = _quantized_rows(scratch, slots if problem.smoothed else tokens, up)
-            return cls(*routes, parts, sort, _quantized_rows(scratch, slots, down), inputs)
-        width = layouts(problem.hidden, problem.intermediate, problem.gated, problem.scheme)[1].padded_depth
-        return cls(*routes, parts, sort, Rows(scratch.take(dtype, slots, width)))
+        return cls(
+            *routes, parts, sort, *take_rows(scratch, problem, plan, slots if problem.smoothed else tokens, slots)
+        )
+
+
+def take_rows(
+    scratch: Scratch, problem: Problem, plan: GroupedPlan, inputs: int, slots: int
+) -> tuple[Rows, Rows | None]:
+    """Room for the activations between the GEMMs, and for the input if it is quantized."""
+    if plan.quantize:
+        up, down = problem.packed_layouts
+        quantized = _quantized_rows(scratch, inputs, up)
+        return _quantized_rows(scratch, slots, down), quantized
+    width = layouts(problem.hidden, problem.intermediate, problem.gated, problem.scheme)[1].padded_depth
+    return Rows(scratch.take(problem.dtype, slots, width)), None
 
 
 def _quantized_rows(scratch: Scratch, rows: int, reader: PackedLayout) -> Rows:

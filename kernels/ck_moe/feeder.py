@@ -16,7 +16,7 @@ from ck_moe.layout import expert_matrix, prefetch_rows
 from ck_moe.primitives import below, wait_for_inputs
 from ck_moe.tile_walk import load_work
 
-_SCALAR = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+SCALAR = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 class Ring(NamedTuple):
@@ -37,6 +37,7 @@ class Sources(NamedTuple):
     input_scales: Any
     scale_tiles: Any
     weights: Any  # a pointer, for prefetching
+    slots: Any  # None where the rows are already in order
 
 
 @gluon.constexpr_function
@@ -52,16 +53,16 @@ def advance(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> tuple[g
 
 
 @gluon.jit
-def _post(notes: gl.shared_memory_descriptor, stage: gl.tensor, work: gl.tuple) -> None:
+def post_work(notes: gl.shared_memory_descriptor, stage: gl.tensor, work: gl.tuple) -> None:
     """Tell the other warpgroups what work starts at this stage; the stage's barrier publishes it."""
     for i in gl.static_range(4):
-        notes.index(4 * stage + i).store(gl.full([1], work[i], gl.int32, _SCALAR))
+        notes.index(4 * stage + i).store(gl.full([1], work[i], gl.int32, SCALAR))
     sync_warps()
 
 
 @gluon.jit
 def _read(notes: gl.shared_memory_descriptor, stage: gl.tensor, FIELD: gl.constexpr) -> gl.tensor:
-    return gl.max(notes.index(4 * stage + FIELD).load(_SCALAR), 0)
+    return gl.max(notes.index(4 * stage + FIELD).load(SCALAR), 0)
 
 
 @gluon.jit
@@ -94,17 +95,20 @@ def skip_work(ring: Ring, stage: gl.tensor, phase: gl.tensor, W: gl.constexpr, P
 
 
 @gluon.jit
-def _input_rows(slots: gl.tensor, start: gl.tensor, count: gl.tensor, line: gl.tensor, GEMM: gl.constexpr) -> gl.tensor:
-    row = gl.load(slots + start + line, line < count, 0) // GEMM.slots_per_input if GEMM.is_up else start + line
+def _input_rows(sources: Sources, start: gl.tensor, count: gl.tensor, line: gl.tensor, GEMM: gl.constexpr) -> gl.tensor:
+    if GEMM.is_up and sources.slots is not None:
+        row = gl.load(sources.slots + start + line, line < count, 0) // GEMM.slots_per_input
+    else:
+        row = start + line
     return row.to(gl.int64)
 
 
 @gluon.jit
 def feed(
-    ring: Ring, sources: Sources, order: gl.tuple, W: gl.constexpr, PLAN: gl.constexpr, GEMM: gl.constexpr
+    ring: Ring, sources: Sources, table: gl.tuple, W: gl.constexpr, PLAN: gl.constexpr, GEMM: gl.constexpr
 ) -> None:
     inputs, filled, freed = sources.inputs, ring.filled, ring.freed
-    slots, tiles, live_tiles, claimed = order
+    tiles, live_tiles, claimed = table
     TOKENS: gl.constexpr = ring.tokens.shape[1]
     TOKEN_PIECES: gl.constexpr = GEMM.tile // TOKENS
     WEIGHT_PIECES: gl.constexpr = 2 // TOKEN_PIECES
@@ -117,11 +121,11 @@ def feed(
     CLAIM_AT: gl.constexpr = max(0, (W.depth - 1) // PLAN.depth - 1) * PLAN.depth
     line = gl.arange(0, TOKENS, gl.SliceLayout(1, LAYOUT))[:, None]
     across = gl.arange(0, PLAN.depth, gl.SliceLayout(0, LAYOUT))[None, :]
-    token = gl.arange(0, GEMM.tile, _SCALAR)
+    token = gl.arange(0, GEMM.tile, SCALAR)
     stage, phase = 0, 1
     tile_count = gl.load(live_tiles)
     work = load_work(tiles, tile_count, gl.program_id(0), W, PLAN)
-    if not GEMM.is_up:  # up lets it start only once the sort is done, so nothing but its input needs the wait
+    if not GEMM.is_up and not GEMM.flat:  # up lets it start once the sort is done, so only its input needs the wait
         prefetch_rows(
             expert_matrix(sources.weights, work[0], W), work[3] * PLAN.rows, work[2] > 0, W, PLAN.rows, PLAN.prefetch
         )
@@ -130,15 +134,15 @@ def feed(
         expert, start, count, block = work
         both = count > TOKENS
         if GATHERS:
-            first = inputs + _input_rows(slots, start, count, line, GEMM) * GEMM.input_width + across
+            first = inputs + _input_rows(sources, start, count, line, GEMM) * GEMM.input_width + across
             if TOKEN_PIECES == 2:
-                second = inputs + _input_rows(slots, start, count, line + TOKENS, GEMM) * GEMM.input_width + across
-        if GEMM.quantized:
-            token_scales = sources.input_scales + _input_rows(slots, start, count, token, GEMM) * W.panels
+                second = inputs + _input_rows(sources, start, count, line + TOKENS, GEMM) * GEMM.input_width + across
+        if sources.input_scales is not None:
+            token_scales = sources.input_scales + _input_rows(sources, start, count, token, GEMM) * W.panels
         for k in range(0, W.depth, PLAN.depth):
             mbarrier.wait(freed.index(stage), phase)
             if k == 0:
-                _post(ring.notes, stage, (expert, start, count, block))
+                post_work(ring.notes, stage, (expert, start, count, block))
             arrived = filled.index(stage)
             if GATHERS:
                 mbarrier.expect(arrived, BYTES)
@@ -162,7 +166,7 @@ def feed(
                 rest = ring.tokens.index(2 * stage + 1)
                 tma.async_copy_global_to_shared(inputs, [start, k], arrived, tokens)
                 tma.async_copy_global_to_shared(inputs, [start + TOKENS, k], arrived, rest, pred=both)
-            if GEMM.quantized:
+            if sources.input_scales is not None:
                 async_copy.async_copy_global_to_shared(
                     ring.token_scales.index(stage), token_scales + k // W.panel, token < count
                 )
@@ -173,5 +177,5 @@ def feed(
                 claim = gl.num_programs(0) + gl.atomic_add(claimed, 1, sem="relaxed")
                 work = load_work(tiles, tile_count, claim, W, PLAN)
     mbarrier.wait(freed.index(stage), phase)
-    _post(ring.notes, stage, work)
+    post_work(ring.notes, stage, work)
     mbarrier.arrive(filled.index(stage), count=fill_arrivals(GEMM.is_up, W.packed))

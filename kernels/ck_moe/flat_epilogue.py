@@ -72,12 +72,13 @@ def finish_flat(
     n: tl.tensor,
 ) -> tl.tensor:
     """`row`, which is negative where there is none, and `column` come ready to broadcast. `inside` masks the column."""
+    per_group = group.to(tl.int64) * n + column
     if extras.row_scales is not None:
         product *= tl.load(extras.row_scales + row, row >= 0, 0.0)
     if extras.column_scales is not None:
-        product *= tl.load(extras.column_scales + group * n + column, inside, 0.0)
+        product *= tl.load(extras.column_scales + per_group, inside, 0.0)
     if extras.bias is not None:
-        product += tl.load(extras.bias + group * n + column, inside, 0.0)
+        product += tl.load(extras.bias + per_group, inside, 0.0)
     if extras.multiply is not None:
         product *= widen(tl.load(extras.multiply + row.to(tl.int64) * n + column, (row >= 0) & inside, 0.0))
     if extras.add is not None:

@@ -48,7 +48,8 @@ def flat_layout(n: int, k: int, dtype: torch.dtype) -> Layout:
     """How the MoE layer's device functions are to read `values`."""
     if dtype.itemsize == 2:
         return MatrixLayout(n, round_up(k, PANEL))
-    return PackedLayout(n, round_up(k, BLOCK), False, _ENCODINGS[dtype], BLOCK, BLOCK, torch.bfloat16, False)
+    rows = round_up(n, ROW_GROUP)  # the shuffle moves rows into the padding, which so needs scales
+    return PackedLayout(rows, round_up(k, BLOCK), False, _ENCODINGS[dtype], BLOCK, BLOCK, torch.bfloat16, False)
 
 
 @torch.no_grad()

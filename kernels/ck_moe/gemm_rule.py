@@ -16,3 +16,4 @@ class GemmRule(CompileTime):
     quantized: bool  # the input
     decodes: bool  # the weights, to 16 bits
     keep: bool
+    flat: bool = False  # a flatmm: no GEMM comes before it, and it has an epilogue of its own

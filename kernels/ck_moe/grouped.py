@@ -16,6 +16,7 @@ from ck_moe.primitives import below, start_next_kernel, wait_for_inputs
 from ck_moe.quantize import quantize, smooth, store_scales
 from ck_moe.sort import SortedSlots
 from ck_moe.streaming import accumulate, gate_and_up, weight_rows
+from ck_moe.tile_table import TileTable
 from ck_moe.tile_walk import load_work, weight_blocks
 from ck_moe.weights import Experts
 
@@ -28,35 +29,45 @@ class Rows(NamedTuple):
 
 
 def run_grouped(
-    inputs: Rows, out: Rows, experts: Experts, order: SortedSlots, layer: LayerRule, plans: GroupedPlan, is_up: bool
+    inputs: Rows,
+    out: Rows,
+    experts: Experts,
+    order: SortedSlots | TileTable,
+    layer: LayerRule,
+    plans: GroupedPlan,
+    is_up: bool,
+    likely_tiles: int | None = None,
 ) -> None:
-    """Up: token rows to rows in sorted order. Down: rows in sorted order to rows in slot order."""
+    """Up: token rows to rows in sorted order. Down: rows in sorted order to rows in slot order.
+
+    With a bare table, rows stay where they are. `likely_tiles` sizes the grid; any number gives the same result.
+    """
+    slots, routing_weights = order[:2] if isinstance(order, SortedSlots) else (None, None)
     matrices, layout = (experts.up, experts.up_layout) if is_up else (experts.down, experts.down_layout)
     plan, device = plans.up if is_up else plans.down, out.values.device
     gemm = GemmRule(
         is_up,
         plans.tile,
         input_width=inputs.values.shape[-1],
-        slots_per_input=len(order.slots) // len(inputs.values),
+        slots_per_input=1 if slots is None else len(slots) // len(inputs.values),
         output_width=out.values.shape[-1],
         output_panel=0 if out.scales is None else experts.down_layout.panel,
         quantized=plans.quantize,
         decodes=layout.packed and not plans.quantize,
         keep=plans.keep and not is_up,
     )
-    work = len(order.tiles) * triton.cdiv(layout.stored_rows, plan.rows)
+    work = (likely_tiles or len(order.tiles)) * triton.cdiv(layout.stored_rows, plan.rows)
     grid = (min(work, describe(device).processors * plan.blocks or work),)
     sources: tuple[Any, ...] = inputs.values, matrices.scales, matrices.smoothing if is_up else None
-    registers: tuple[int, ...] = ()
     kernel, options = _grouped_kernel, {}
     if plan.pipeline == "hopper":
         kernel = grouped_hopper.grouped_kernel
         sources = grouped_hopper.describe_operands(inputs.values, matrices, layout, plan, gemm)
-        registers = grouped_hopper.registers(plan, gemm)
-        options = {"maxnreg": (2 * registers[0] + registers[1]) // 3}
+        options = grouped_hopper.launch_options(plan, gemm)
     epilogue = matrices.bias, experts.w2_smoothing if is_up else None, *out
-    arguments = *sources, inputs.scales, matrices.values, *epilogue, *order, layout, layer, plan, gemm
-    launch(kernel, grid, device, *arguments, *registers, num_warps=plan.warps, **options)
+    rows = slots, routing_weights, order.tiles, order.live_tiles, order.claimed
+    arguments = *sources, inputs.scales, matrices.values, *epilogue, *rows, layout, layer, plan, gemm
+    launch(kernel, grid, device, *arguments, num_warps=plan.warps, **options)
 
 
 @triton.jit
@@ -89,7 +100,7 @@ def _grouped_kernel(
     ):
         expert, start, count, block = load_work(tiles, tile_count, work, W, PLAN)
         place, live = start + tl.arange(0, GEMM.tile), tl.arange(0, GEMM.tile) < count
-        slot = tl.load(slots + place, live, 0)
+        slot = place if slots is None else tl.load(slots + place, live, 0)
         routing_weight = load_routing_weights(routing_weights, place[None, :], live[None, :])
         source = (slot // GEMM.slots_per_input if GEMM.is_up else place).to(tl.int64)
         target = (place if GEMM.is_up else slot).to(tl.int64)

@@ -9,10 +9,13 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from ck_moe.epilogues import finish_down, finish_up, load_routing_weights
 from ck_moe.feeder import Ring, advance, await_stage, await_work, release_previous, skip_work
+from ck_moe.flat_epilogue import finish_flat
 from ck_moe.fragments import outputs_layout
 from ck_moe.grouped_output import Targets, output_rows, store_rows
 from ck_moe.hopper import block_at
 from ck_moe.layout import swap_digits
+from ck_moe.packed import swap_columns
+from ck_moe.primitives import below
 from ck_moe.quantize import quantize, smooth, store_scales
 
 
@@ -20,8 +23,9 @@ from ck_moe.quantize import quantize, smooth, store_scales
 def _finish(
     product: gl.tensor,
     routing_weight: gl.tensor,
-    bias: gl.tensor,
+    targets: Targets,
     expert: gl.tensor,
+    row: gl.tensor,
     outputs: gl.tensor,
     W: gl.constexpr,
     LAYER: gl.constexpr,
@@ -41,10 +45,13 @@ def _finish(
         gate = digits.reshape(TOKENS, OUTPUTS)
         up = gate
     gate, up = gl.convert_layout(gate, LAYOUT, assert_trivial=True), gl.convert_layout(up, LAYOUT, assert_trivial=True)
-    if GEMM.is_up:
-        result = finish_up(gate, up, routing_weight, bias, expert, outputs, W, LAYER)
+    if GEMM.flat:
+        inside = below(outputs, GEMM.output_width, OUTPUTS)
+        result = finish_flat(gate, targets.extras, expert, row, outputs, inside, GEMM.output_width)
+    elif GEMM.is_up:
+        result = finish_up(gate, up, routing_weight, targets.bias, expert, outputs, W, LAYER)
     else:
-        result = finish_down(gate, routing_weight, bias, True, expert, outputs, W, LAYER)
+        result = finish_down(gate, routing_weight, targets.bias, True, expert, outputs, W, LAYER)
     return result
 
 
@@ -92,7 +99,7 @@ def multiply_16_bits(
             total = hopper.warpgroup_mma_wait(0, (product,))
             release_previous(ring, stage, True)
             held_row, held_first = row, block * OUTPUTS
-            result = _finish(total, routing_weight, targets.bias, expert, held_first + column, W, LAYER, GEMM)
+            result = _finish(total, routing_weight, targets, expert, row, held_first + column, W, LAYER, GEMM)
             held = result.to(out.dtype.element_ty)
         else:
             stage, phase = skip_work(ring, stage, phase, W, PLAN)
@@ -111,6 +118,17 @@ def _scale_columns(
     scales = block_at(ring.weight_scales, stage).slice(PIECE * 128 // W.scale_rows, COUNT, 2).load(flat.type.layout)
     scaled = (flat * scales).reshape(runs.shape).permute(0, 1, 3, 2).reshape(values.shape)
     return gl.convert_layout(scaled, values.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def _token_scales(ring: Ring, stage: gl.tensor, total: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
+    TOKENS: gl.constexpr = total.shape[0]
+    LAYOUT: gl.constexpr = gl.SliceLayout(1, total.type.layout)
+    if ring.token_scales is None:
+        scales = gl.full([TOKENS], 1.0, gl.float32, LAYOUT)
+    else:
+        scales = ring.token_scales.index(stage).slice(HALF * TOKENS, TOKENS).load(LAYOUT)
+    return scales[:, None]
 
 
 @gluon.jit
@@ -147,7 +165,7 @@ def multiply_8_bits(
     GEMM: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
-    """Results leave in `swap_digits` order, which is what the down GEMM reads and `combine` undoes."""
+    """An MoE layer's results come in `swap_digits` order, which is what the down GEMM reads and `combine` undoes."""
     out = targets.out
     TOKENS: gl.constexpr = GEMM.tile // 2
     OUTPUTS: gl.constexpr = PLAN.rows // W.halves
@@ -169,9 +187,7 @@ def multiply_8_bits(
                 await_stage(ring, stage, phase)
                 if GEMM.is_up:
                     hopper.fence_async_shared()  # cp.async writes are not ordered with wgmma's reads
-                token_scale = (
-                    ring.token_scales.index(stage).slice(HALF * TOKENS, TOKENS).load(gl.SliceLayout(1, MMA))[:, None]
-                )
+                token_scale = _token_scales(ring, stage, left, HALF)
                 left = _add_step(left, ring, stage, token_scale, 0, HALF, W)
                 if PLAN.rows == 256:
                     await_stage(ring, stage, phase)  # passes at once, but ptxas moves no sums across it
@@ -186,9 +202,9 @@ def multiply_8_bits(
                 release_previous(ring, stage, True)
 
             total = gl.join(left, right).permute(0, 2, 1).reshape(TOKENS, 256) if PLAN.rows == 256 else left
-            outputs = block * OUTPUTS + swap_digits(column)
+            outputs = block * OUTPUTS + (column if GEMM.flat else swap_digits(column))
             routing_weight = load_routing_weights(targets.routing_weights, start + line, line < count)
-            result = _finish(total, routing_weight, targets.bias, expert, outputs, W, LAYER, GEMM)
+            result = _finish(total, routing_weight, targets, expert, row, outputs, W, LAYER, GEMM)
             if GEMM.is_up:
                 result = smooth(result, targets.smoothing, expert, outputs, W.rows)
                 codes, scales = quantize(result, out.dtype.element_ty, GEMM.output_panel)
@@ -197,6 +213,8 @@ def multiply_8_bits(
                 across = gl.arange(0, scales.shape[1], gl.SliceLayout(0, SCALES))
                 store_scales(targets.scales, scales, scale_row, scale_row >= 0, block, across, GEMM)
                 result = gl.convert_layout(codes, LAYOUT, assert_trivial=True)
+            elif targets.slots is None and not GEMM.flat:  # no `combine` follows
+                result = gl.convert_layout(swap_columns(result.to(out.dtype.element_ty)), LAYOUT)
             store_rows(out, result, row, block * OUTPUTS, column, True, GEMM)
         else:
             stage, phase = skip_work(ring, stage, phase, W, PLAN)

@@ -42,8 +42,14 @@ def describe_operands(
     return rows, weights, describe_scales(matrices, layout, plan.rows, plan.depth)
 
 
-def registers(plan: GemmPlan, gemm: GemmRule) -> tuple[int, int]:
-    return _8_BIT_REGISTERS if gemm.quantized else _REGISTERS[plan.blocks if gemm.decodes else 1]
+@gluon.constexpr_function
+def _registers(quantized: bool, decodes: bool, blocks: int) -> tuple[int, int]:
+    return _8_BIT_REGISTERS if quantized else _REGISTERS[blocks if decodes else 1]
+
+
+def launch_options(plan: GemmPlan, gemm: GemmRule) -> dict[str, int]:
+    multiplying, feeding = _registers(gemm.quantized, gemm.decodes, plan.blocks)
+    return {"maxnreg": (2 * multiplying + feeding) // 3}
 
 
 @gluon.jit
@@ -62,6 +68,55 @@ def _multiply(
         multiply_8_bits(ring, targets, W, LAYER, PLAN, GEMM, HALF)
     else:
         multiply_16_bits(ring, targets, W, LAYER, PLAN, GEMM, HALF)
+
+
+@gluon.jit
+def run_ring(
+    sources: Sources,
+    table: gl.tuple,
+    targets: Targets,
+    groups: gl.tensor,
+    W: gl.constexpr,
+    LAYER: gl.constexpr,
+    PLAN: gl.constexpr,
+    GEMM: gl.constexpr,
+) -> None:
+    """A whole kernel. `table` holds the tiles, their count, and the counter that work is claimed from."""
+    weight_tiles, scale_tiles, input_scales = sources.weight_tiles, sources.scale_tiles, sources.input_scales
+    WEIGHT_PIECES: gl.constexpr = 2 if GEMM.decodes else 1
+    TOKEN_PIECES: gl.constexpr = 2 // WEIGHT_PIECES
+    TOKEN_SHAPE: gl.constexpr = [TOKEN_PIECES * PLAN.stages, GEMM.tile // TOKEN_PIECES, PLAN.depth]
+    TOKEN_LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 16, 2) if GEMM.decodes else weight_tiles.layout
+    FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    ring = Ring(
+        gl.allocate_shared_memory(W.operand if GEMM.decodes else weight_tiles.dtype, TOKEN_SHAPE, TOKEN_LAYOUT),
+        allocate_blocks(weight_tiles, WEIGHT_PIECES * PLAN.stages * W.planes),
+        gl.allocate_shared_memory(gl.float32, [PLAN.stages, GEMM.tile], FLAT)
+        if input_scales is not None
+        else input_scales,
+        allocate_blocks(scale_tiles, WEIGHT_PIECES * PLAN.stages) if W.packed else scale_tiles,
+        allocate_barriers(PLAN.stages, fill_arrivals(GEMM.is_up, W.packed)),
+        allocate_barriers(PLAN.stages, 2),
+        gl.allocate_shared_memory(gl.int32, [4 * PLAN.stages, 1], FLAT),
+    )
+    hopper.fence_async_shared()
+    if GEMM.is_up or GEMM.flat:
+        # While the sort finishes, guess that each expert has one tile and start on its weights.
+        BLOCKS: gl.constexpr = weight_blocks(W.stored_rows, PLAN.rows)
+        guess, row = gl.program_id(0) // BLOCKS, gl.program_id(0) % BLOCKS * PLAN.rows
+        prefetch_rows(expert_matrix(sources.weights, guess, W), row, guess < groups, W, PLAN.rows, PLAN.prefetch)
+        wait_for_inputs()
+    start_next_kernel()
+    REGISTERS: gl.constexpr = _registers(GEMM.quantized, GEMM.decodes, PLAN.blocks)
+    gl.warp_specialize(
+        [
+            (_multiply, (ring, targets, W, LAYER, PLAN, GEMM, gl.constexpr(0))),
+            (_multiply, (ring, targets, W, LAYER, PLAN, GEMM, gl.constexpr(1))),
+            (feed, (ring, sources, table, W, PLAN, GEMM)),
+        ],
+        [4, 4],
+        [REGISTERS[0], REGISTERS[1]],
+    )
 
 
 @gluon.jit
@@ -84,40 +139,7 @@ def grouped_kernel(
     LAYER: gl.constexpr,
     PLAN: gl.constexpr,
     GEMM: gl.constexpr,
-    MULTIPLYING_REGISTERS: gl.constexpr,
-    FEEDING_REGISTERS: gl.constexpr,
 ) -> None:
-    WEIGHT_PIECES: gl.constexpr = 2 if GEMM.decodes else 1
-    TOKEN_PIECES: gl.constexpr = 2 // WEIGHT_PIECES
-    TOKEN_SHAPE: gl.constexpr = [TOKEN_PIECES * PLAN.stages, GEMM.tile // TOKEN_PIECES, PLAN.depth]
-    TOKEN_LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 16, 2) if GEMM.decodes else weight_tiles.layout
-    FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    ring = Ring(
-        gl.allocate_shared_memory(W.operand if GEMM.decodes else weight_tiles.dtype, TOKEN_SHAPE, TOKEN_LAYOUT),
-        allocate_blocks(weight_tiles, WEIGHT_PIECES * PLAN.stages * W.planes),
-        gl.allocate_shared_memory(gl.float32, [PLAN.stages, GEMM.tile], FLAT) if GEMM.quantized else input_scales,
-        allocate_blocks(scale_tiles, WEIGHT_PIECES * PLAN.stages) if W.packed else scale_tiles,
-        allocate_barriers(PLAN.stages, fill_arrivals(GEMM.is_up, W.packed)),
-        allocate_barriers(PLAN.stages, 2),
-        gl.allocate_shared_memory(gl.int32, [4 * PLAN.stages, 1], FLAT),
-    )
-    hopper.fence_async_shared()
-    if GEMM.is_up:
-        # While the sort finishes, guess that each expert has one tile and start on its weights.
-        BLOCKS: gl.constexpr = weight_blocks(W.stored_rows, PLAN.rows)
-        guess, row = gl.program_id(0) // BLOCKS, gl.program_id(0) % BLOCKS * PLAN.rows
-        prefetch_rows(expert_matrix(weights, guess, W), row, guess < LAYER.experts, W, PLAN.rows, PLAN.prefetch)
-        wait_for_inputs()
-    start_next_kernel()
-    sources = Sources(inputs, weight_tiles, input_scales, scale_tiles, weights)
-    order = slots, tiles, live_tiles, claimed + GEMM.is_up
-    targets = Targets(bias, out_smoothing, out, out_scales, slots, routing_weights)
-    gl.warp_specialize(
-        [
-            (_multiply, (ring, targets, W, LAYER, PLAN, GEMM, gl.constexpr(0))),
-            (_multiply, (ring, targets, W, LAYER, PLAN, GEMM, gl.constexpr(1))),
-            (feed, (ring, sources, order, W, PLAN, GEMM)),
-        ],
-        [4, 4],
-        [MULTIPLYING_REGISTERS, FEEDING_REGISTERS],
-    )
+    sources = Sources(inputs, weight_tiles, input_scales, scale_tiles, weights, slots)
+    targets = Targets(bias, out_smoothing, out, out_scales, slots, routing_weights, None)
+    run_ring(sources, (tiles, live_tiles, claimed + GEMM.is_up), targets, LAYER.experts, W, LAYER, PLAN, GEMM)

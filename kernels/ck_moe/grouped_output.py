@@ -10,21 +10,26 @@ from ck_moe.primitives import below
 
 
 class Targets(NamedTuple):
-    """Pointers. All but `out` and `slots` may be None."""
+    """Pointers. All but `out` may be None."""
 
     bias: Any
     smoothing: Any  # the next GEMM's
     out: Any
     scales: Any  # of a quantized output
-    slots: Any
+    slots: Any  # without them, rows stay in order
     routing_weights: Any
+    extras: Any  # a flatmm's
 
 
 @gluon.jit
 def output_rows(targets: Targets, work: gl.tuple, line: gl.tensor, GEMM: gl.constexpr) -> gl.tensor:
     """-1 past the end of the tile."""
     place, live = work[1] + line, line < work[2]
-    return gl.where(live, place, -1) if GEMM.is_up else gl.load(targets.slots + place, live, -1)
+    if GEMM.is_up or targets.slots is None:
+        row = gl.where(live, place, -1)
+    else:
+        row = gl.load(targets.slots + place, live, -1)
+    return row
 
 
 @gluon.jit

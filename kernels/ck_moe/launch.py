@@ -98,3 +98,10 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
 
 def dense_or_none(tensor: torch.Tensor | None) -> torch.Tensor | None:
     return None if tensor is None else dense(tensor)
+
+
+def check_apart(out: torch.Tensor, **inputs: torch.Tensor) -> None:
+    """For contiguous tensors that some blocks still read while others write `out`."""
+    for name, tensor in inputs.items():
+        if not out.is_meta and -tensor.nbytes < tensor.data_ptr() - out.data_ptr() < out.nbytes:
+            raise ValueError(f"out must not overlap {name}")

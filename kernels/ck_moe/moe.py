@@ -37,7 +37,7 @@ def fused_experts(
         raise ValueError(
             f"weights must be floats of shape {list(ids.shape)}, not {weights.dtype} {list(weights.shape)}"
         )
-    _check_devices(x, ids=ids, weights=weights)
+    check_devices(x, ids=ids, weights=weights)
     routes = Routes(dense(weights), dense(ids))
     return _run(x, experts, routes, None, ids.shape[1], expert_map, weight_on_input, out, workspace, plan)
 
@@ -62,7 +62,7 @@ def fused_moe(
     expected = len(x), len(experts.w13 if expert_map is None else expert_map)
     if logits.shape != expected:
         raise ValueError(f"logits must have shape {list(expected)}, not {list(logits.shape)}")
-    _check_devices(x, logits=logits)
+    check_devices(x, logits=logits)
     routes = Routes(logits=call.logits, bias=call.bias, padding=call.padding)
     return _run(x, experts, routes, call.rule, routing.top_k, expert_map, weight_on_input, out, workspace, plan)
 
@@ -79,32 +79,32 @@ def _check_input(x: torch.Tensor, experts: Experts) -> None:
         raise ValueError(f"x must have shape [tokens, {experts.hidden}], not {list(x.shape)}")
     if x.dtype != experts.dtype:
         raise ValueError(f"x is {x.dtype}, but the experts are {experts.dtype}")
-    _check_devices(x, experts=experts.w13)
+    check_devices(x, experts=experts.w13)
 
 
-def _check_devices(x: torch.Tensor, **others: torch.Tensor) -> None:
+def check_devices(x: torch.Tensor, **others: torch.Tensor) -> None:
     for name, tensor in others.items():
         if tensor.device != x.device:
             raise ValueError(f"x is on {x.device}, but {name} on {tensor.device}")
 
 
-def _output(x: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
+def checked_output(x: torch.Tensor, out: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
     if out is None:
-        return x.new_empty(x.shape)
-    if out.shape != x.shape or out.dtype != x.dtype or not out.is_contiguous():
-        raise ValueError(f"out must be contiguous {x.dtype} {list(x.shape)}, not {out.dtype} {list(out.shape)}")
-    _check_devices(x, out=out)
+        return x.new_empty(x.shape, dtype=dtype)
+    if out.shape != x.shape or out.dtype != dtype or not out.is_contiguous():
+        raise ValueError(f"out must be contiguous {dtype} {list(x.shape)}, not {out.dtype} {list(out.shape)}")
+    check_devices(x, out=out)
     return out
 
 
-def _workspace(x: torch.Tensor, workspace: torch.Tensor | None, size: int) -> torch.Tensor:
+def checked_workspace(x: torch.Tensor, workspace: torch.Tensor | None, size: int, sizer: str) -> torch.Tensor:
     if workspace is None:
         return x.new_empty(size, dtype=torch.uint8)
     if workspace.ndim != 1 or not workspace.is_contiguous() or workspace.data_ptr() % 16:
         raise ValueError("workspace must be a contiguous 1-D tensor on a 16-byte boundary")
     if workspace.nbytes < size:
-        raise ValueError(f"workspace of {workspace.nbytes} bytes is too small; size it with workspace_bytes")
-    _check_devices(x, workspace=workspace)
+        raise ValueError(f"workspace of {workspace.nbytes} bytes is too small; size it with {sizer}")
+    check_devices(x, workspace=workspace)
     return workspace
 
 
@@ -121,7 +121,7 @@ def _run(
     plan: Plan | None,
 ) -> torch.Tensor:
     problem = experts.problem(top_k, None if expert_map is None else len(expert_map))
-    out, tokens = _output(x, out), len(x)
+    out, tokens = checked_output(x, out, x.dtype), len(x)
     if not tokens:
         return out
     if plan is None:
@@ -131,7 +131,7 @@ def _run(
     if isinstance(plan, OneKernelPlan) and tokens > plan.tokens:
         raise ValueError(f"plan takes at most {plan.tokens} tokens, not {tokens}")
     layer = LayerRule(problem.experts, problem.global_experts, top_k, experts.activation, bool(weight_on_input))
-    workspace = _workspace(x, workspace, scratch_bytes(problem, tokens, plan))
+    workspace = checked_workspace(x, workspace, scratch_bytes(problem, tokens, plan), "workspace_bytes")
     operands = dense(x), out, workspace, dense_or_none(expert_map), *experts.up, *experts.down, *routes
     run_chain(launch_layer, CallFacts(problem, layer, plan, routing, type(experts)), operands, x.device)
     return out

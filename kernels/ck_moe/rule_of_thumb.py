@@ -17,7 +17,11 @@ _SHORT_GROUP = 10  # tokens for each expert; below this the portable GEMM is the
 
 def guess_plan(problem: Problem, tokens: int) -> Plan:
     """The first candidate that can run; the last ones fit any GPU."""
-    return next(plan for plan in _candidates(problem, Load.expected(problem, tokens)) if not find_fault(plan, problem))
+    return next(runnable_plans(problem, tokens))
+
+
+def runnable_plans(problem: Problem, tokens: int) -> Iterator[Plan]:
+    return (plan for plan in _candidates(problem, Load.expected(problem, tokens)) if not find_fault(plan, problem))
 
 
 def _candidates(problem: Problem, load: Load) -> Iterator[Plan]:
