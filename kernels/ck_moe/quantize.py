@@ -16,7 +16,7 @@ def smooth(values: tl.tensor, smoothing: tl.tensor, expert: tl.tensor, k: tl.ten
 
 
 @triton.jit
-def _round(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def round_codes(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """To nearest even. Adding a power of two leaves just the wanted bits at the end of the mantissa."""
     if DTYPE.is_int():
         codes = (x + 1.5 * 2**23).to(tl.int32, bitcast=True).to(DTYPE)
@@ -38,7 +38,7 @@ def quantize(values: tl.tensor, DTYPE: tl.constexpr, PANEL: tl.constexpr) -> tup
     # Compared as integers, NaN is the largest, and so reaches the scale. The floor of 2**-100 is for rows of zeros.
     peak = tl.maximum(tl.max(panels.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 2), 27 << 23)
     scales = peak.to(tl.float32, bitcast=True) * (1.0 / LARGEST)
-    return _round(panels * (1.0 / scales)[:, :, None], DTYPE).reshape(values.shape), scales
+    return round_codes(panels * (1.0 / scales)[:, :, None], DTYPE).reshape(values.shape), scales
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import triton.language as tl
 from ck_moe.launch import FLOATS, dense, dense_or_none, describe, launch
 from ck_moe.opaque import opaque
 from ck_moe.primitives import start_next_kernel, wait_for_inputs, widen
-from ck_moe.quantize import _round, quantize, smooth
+from ck_moe.quantize import quantize, round_codes, smooth
 from ck_moe.routing_kernel import local_expert
 from ck_moe.sort import check_ids
 
@@ -122,6 +122,6 @@ def _smooth_quant_kernel(
             largest = tl.maximum(largest, tile_scale.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
         scale = largest.to(tl.float32, bitcast=True)
         for first in range(0, WIDTH, TILE):
-            rounded = _round(_smoothed(source, first + k, WIDTH) * (1.0 / scale), CODE)
+            rounded = round_codes(_smoothed(source, first + k, WIDTH) * (1.0 / scale), CODE)
             tl.store(codes + row * WIDTH + first + k, rounded, live & (first + k < WIDTH))
     tl.store(scales + panel, scale, live)
