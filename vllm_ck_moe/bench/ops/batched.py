@@ -35,8 +35,9 @@ def batched(shape: Batched, device: torch.device) -> Trial:
 
     def ours() -> Call:
         experts = ck_moe.prepare_experts(layer.w13, layer.w2, scheme=scheme)
-        options = {"x_scales": x_scales, "expected_rows": shape.rows.expected}
-        return functools.partial(ck_moe.batched_experts, x.values, experts, counts, **options)
+        return functools.partial(
+            ck_moe.batched_experts, x.values, experts, counts, x_scales=x_scales, expected_rows=shape.rows.expected
+        )
 
     def peer() -> Call:
         from vllm_ck_moe.bench.ops.batched_peer import StockExperts

@@ -47,7 +47,7 @@ def contiguous(shape: Flatmm, device: torch.device) -> Trial:
     else:
         inputs = values, column_major(a.scales)[0]
         peer = Contender(_deep_gemm("m_grouped_fp8_gemm_nt_contiguous", inputs, w, group_ids), pick)
-    ours = _ours("flatmm_contiguous", shape, values, scales, w, group_ids)
+    ours = _ours(ck_moe.flatmm_contiguous, shape, values, scales, w, group_ids)
     return Trial(Contender(ours, pick), peer, _expected(a.exact(0, checked), w, sample))
 
 
@@ -61,7 +61,7 @@ def masked(shape: Flatmm, device: torch.device) -> Trial:
     else:
         inputs = a.values, column_major(a.scales)
         peer = _deep_gemm("fp8_m_grouped_gemm_nt_masked", inputs, w, counts, shape.rows.expected)
-    ours = _ours("flatmm_masked", shape, a.values, a.scales, w, counts)
+    ours = _ours(ck_moe.flatmm_masked, shape, a.values, a.scales, w, counts)
     expected = _expected(a.exact(sample.groups, sample.rows), w, sample)
     return Trial(Contender(ours, sample.from_groups), Contender(peer, sample.from_groups), expected)
 
@@ -77,12 +77,16 @@ def _expected(rows: torch.Tensor, w: Stack, sample: Sample) -> torch.Tensor:
 
 
 def _ours(
-    op: str, shape: Flatmm, a: torch.Tensor, a_scales: torch.Tensor | None, w: Stack, groups: torch.Tensor
+    op: Callable[..., torch.Tensor],
+    shape: Flatmm,
+    a: torch.Tensor,
+    a_scales: torch.Tensor | None,
+    w: Stack,
+    groups: torch.Tensor,
 ) -> Callable[[], Call]:
     def new_call() -> Call:
         weights = ck_moe.shuffle_weights(w.values, w.scales)
-        options = {"a_scales": a_scales, "expected_rows": shape.rows.expected}
-        return functools.partial(getattr(ck_moe, op), a, weights, groups, **options)
+        return functools.partial(op, a, weights, groups, a_scales=a_scales, expected_rows=shape.rows.expected)
 
     return new_call
 
