@@ -10,19 +10,23 @@ def weight_blocks(stored_rows: int, block_rows: int) -> int:
 
 
 @triton.jit
+def band_order(work: tl.tensor, rows: tl.tensor, columns: tl.tensor, BAND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A place in a grid of tiles. Neighbours in time share BAND rows and few columns, so that both stay in L2."""
+    if BAND == 1:
+        row, column = work // columns, work % columns
+    else:
+        first, step = work // (BAND * columns) * BAND, work % (BAND * columns)
+        height = tl.maximum(tl.minimum(rows - first, BAND), 1)
+        row, column = first + step % height, step // height
+    return row, column
+
+
+@triton.jit
 def load_work(
     tiles: tl.tensor, live_tiles: tl.tensor, work: tl.tensor, W: tl.constexpr, PLAN: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Expert, first sorted slot, slot count and weight block. Past the last piece of work the count is 0.
-
-    Neighbours in time share a band of token tiles and few weight blocks, so that both stay in L2.
-    """
+    """Expert, first sorted slot, slot count and weight block. Past the last piece of work the count is 0."""
     BLOCKS: tl.constexpr = weight_blocks(W.stored_rows, PLAN.rows)
-    if PLAN.band == 1:
-        tile, block = work // BLOCKS, work % BLOCKS
-    else:
-        first, step = work // (PLAN.band * BLOCKS) * PLAN.band, work % (PLAN.band * BLOCKS)
-        height = tl.maximum(tl.minimum(live_tiles - first, PLAN.band), 1)
-        tile, block = first + step % height, step // height
+    tile, block = band_order(work, live_tiles, BLOCKS, PLAN.band)
     entry, real = tiles + tile * 3, work < live_tiles * BLOCKS
     return tl.load(entry, real, 0), tl.load(entry + 1, real, 0), tl.load(entry + 2, real, 0), block

@@ -1,0 +1,99 @@
+"""The two warpgroups that multiply in `list_hopper.py`. Each has half of a tile's rows."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+
+from ck_moe.feeder import Ring, advance, await_stage, await_work, release_previous
+from ck_moe.list_problems import Listing, Matrix, from_corner, load_gemm, part_of_output
+from ck_moe.list_strips import STRIP, store_strip, store_strips, to_words
+
+
+@gluon.jit
+def _operand(block: gl.shared_memory_descriptor, TRANSPOSED: gl.constexpr) -> gl.shared_memory_descriptor:
+    return block.permute((1, 0)) if TRANSPOSED else block
+
+
+@gluon.jit
+def _output_tile(listing: Listing, work: gl.tuple, PLAN: gl.constexpr, HALF: gl.constexpr) -> Matrix:
+    group_and_part, row, _, column = work
+    whole = load_gemm(listing, group_and_part // listing.parts, PLAN).out
+    out = from_corner(
+        part_of_output(listing, whole, group_and_part % listing.parts), row + HALF * PLAN.rows // 2, column
+    )
+    return Matrix(out.start, out.rows, gl.minimum(out.columns, PLAN.columns), out.row_stride, out.column_stride)
+
+
+@gluon.jit
+def _multiply_16_bits(ring: Ring, listing: Listing, PLAN: gl.constexpr, HALF: gl.constexpr) -> None:
+    """16-bit results wait in registers, and a strip of them is stored in each step of the next tile."""
+    DTYPE: gl.constexpr = listing.out.dtype.element_ty
+    HOLDS: gl.constexpr = DTYPE.primitive_bitwidth == 16
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PLAN.columns, 16])
+    zero, zeros = listing.length * 0, gl.zeros((PLAN.rows // 2, PLAN.columns), gl.float32, MMA)
+    held, held_at = to_words(zeros, DTYPE), Matrix(listing.out, zero, zero, zero.to(gl.int64), zero.to(gl.int64))
+    stage, phase = 0, 0
+    work = await_work(ring, stage, phase)
+    while work[2] > 0:
+        product = hopper.warpgroup_mma_init(zeros)
+        for step in range(work[2]):
+            await_stage(ring, stage, phase)
+            a = _operand(ring.tokens.index(2 * stage + HALF), PLAN.a_transposed)
+            b = _operand(ring.weights.index(stage), PLAN.b_transposed)
+            product = hopper.warpgroup_mma(a, b, product, use_acc=step > 0, is_async=True)
+            product = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, (product,)))
+            release_previous(ring, stage, step > 0)
+            if HOLDS:
+                if step * STRIP < held_at.columns:
+                    store_strip(held_at, held, step)
+            stage, phase = advance(stage, phase, PLAN.stages)
+        if HOLDS:
+            store_strips(held_at, held, work[2])
+        held_at = _output_tile(listing, work, PLAN, HALF)
+        total = hopper.warpgroup_mma_wait(0, (product,))
+        release_previous(ring, stage, True)
+        held = to_words(total, DTYPE)
+        if not HOLDS:
+            store_strips(held_at, held, 0)
+        work = await_work(ring, stage, phase)
+    if HOLDS:
+        store_strips(held_at, held, 0)
+
+
+@gluon.jit
+def _add_step(total: gl.tensor, ring: Ring, stage: gl.tensor, FIRST: gl.constexpr, HALF: gl.constexpr) -> gl.tensor:
+    a, b = ring.tokens.index(2 * stage + HALF), ring.weights.index(stage).slice(FIRST, total.shape[1]).permute((1, 0))
+    running = hopper.warpgroup_mma(a, b, gl.zeros_like(total), use_acc=False, is_async=True)
+    operands = hopper.warpgroup_mma_wait(0, (running,)), total
+    # Impure, or LLVM moves it below the next MMA, and the registers run out.
+    return gl.inline_asm_elementwise("add.f32 $0, $1, $2;", "=f,f,f", operands, gl.float32, False, 1)
+
+
+@gluon.jit
+def _multiply_fp8(ring: Ring, listing: Listing, PLAN: gl.constexpr, HALF: gl.constexpr) -> None:
+    """The tensor core's own fp8 sums are coarse. Half the columns at a time leave registers for sums in fp32."""
+    ROWS: gl.constexpr = PLAN.rows // 2
+    WIDTH: gl.constexpr = PLAN.columns // 2
+    zeros = gl.zeros((ROWS, WIDTH), gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 32]))
+    stage, phase = 0, 0
+    work = await_work(ring, stage, phase)
+    while work[2] > 0:
+        left, right = zeros, zeros
+        for _ in range(work[2]):
+            await_stage(ring, stage, phase)
+            left = _add_step(left, ring, stage, 0, HALF)
+            await_stage(ring, stage, phase)  # passes at once, but ptxas moves no sums across it
+            right = _add_step(right, ring, stage, WIDTH, HALF)
+            stage, phase = advance(stage, phase, PLAN.stages)
+            release_previous(ring, stage, True)
+        total = gl.join(left, right).permute(0, 2, 1).reshape(ROWS, PLAN.columns)
+        store_strips(_output_tile(listing, work, PLAN, HALF), to_words(total, listing.out.dtype.element_ty), 0)
+        work = await_work(ring, stage, phase)
+
+
+@gluon.jit
+def multiply(ring: Ring, listing: Listing, PLAN: gl.constexpr, HALF: gl.constexpr) -> None:
+    if ring.tokens.dtype.is_fp8():
+        _multiply_fp8(ring, listing, PLAN, HALF)
+    else:
+        _multiply_16_bits(ring, listing, PLAN, HALF)

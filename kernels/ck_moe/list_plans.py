@@ -1,0 +1,81 @@
+"""The choice of kernel, tiles and split of K for a list of GEMMs: pure functions of its sizes and the device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ck_moe.constants import CompileTime
+from ck_moe.launch import Device
+
+FIELDS = 12  # in a row of a problem list
+Sizes = tuple[int, ...]  # starts with M, N and K
+
+
+@dataclass(frozen=True)
+class ListPlan(CompileTime):
+    rows: int
+    columns: int
+    depth: int  # of one step, in 16-bit elements until `fitted`
+    stages: int
+    warps: int
+    blocks: int  # that fit on a multiprocessor
+    band: int = 8
+    takes: str = "all"  # or "tma", for the Hopper kernel, which takes what TMA can read; or "rest", what it leaves
+    a_transposed: bool = False
+    b_transposed: bool = False
+    fields: int = FIELDS
+
+    @property
+    def registers(self) -> int:
+        """Of a thread of a portable kernel, which would otherwise take more for its unaligned path."""
+        return min(255, 65536 // (self.blocks * self.warps * 32) // 8 * 8)
+
+    def tiles(self, sizes: Sequence[Sizes]) -> int:
+        return sum(-(-m // self.rows) * -(-n // self.columns) for m, n, *_ in sizes)
+
+
+class Operands(NamedTuple):
+    itemsize: int
+    a_transposed: bool
+    b_transposed: bool
+
+
+SMALL = ListPlan(64, 64, 64, stages=4, warps=4, blocks=3)
+LARGE = ListPlan(128, 128, 64, stages=3, warps=8, blocks=2)
+HOPPER = ListPlan(128, 256, 64, stages=4, warps=4, blocks=1, band=16, takes="tma")
+SUM = ListPlan(4, 128, 0, stages=1, warps=4, blocks=8, band=1)
+
+_LEAST_PART_DEPTH = 512
+_MOST_PARTS = 64
+
+
+def is_filled(plan: ListPlan, sizes: Sequence[Sizes], device: Device) -> bool:
+    """Whether there is a tile for most multiprocessors, and the tiles are mostly full."""
+    tiles = plan.tiles(sizes)
+    return (
+        4 * tiles >= 3 * device.processors
+        and 3 * sum(m * n for m, n, *_ in sizes) >= 2 * tiles * plan.rows * plan.columns
+    )
+
+
+def choose_tiles(sizes: Sequence[Sizes], device: Device, operands: Operands, suits_tma: bool) -> ListPlan:
+    suits_wgmma = operands.itemsize == 2 or (operands.b_transposed and not operands.a_transposed)  # fp8 runs along K
+    if suits_tma and suits_wgmma and device.is_hopper and is_filled(HOPPER, sizes, device):
+        return HOPPER
+    return LARGE if is_filled(LARGE, sizes, device) else SMALL
+
+
+def choose_parts(sizes: Sequence[Sizes], device: Device) -> int:
+    """Split K when the tiles would leave most of the GPU idle for long."""
+    room = device.processors * SMALL.blocks // max(1, SMALL.tiles(sizes))
+    deepest = max((k for m, n, k, *_ in sizes if m and n), default=0)
+    return max(1, min(room, deepest // _LEAST_PART_DEPTH, _MOST_PARTS)) if deepest >= 4 * _LEAST_PART_DEPTH else 1
+
+
+def fitted(plan: ListPlan, device: Device, operands: Operands) -> ListPlan:
+    """A step covers the same bytes in any dtype. fp8 is added into fp32 after each, so one may not pass 128."""
+    stages = min(plan.stages, device.shared_memory // ((plan.rows + plan.columns) * plan.depth * 2))
+    depth = min(128, plan.depth * 2 // operands.itemsize)
+    return replace(
+        plan, depth=depth, stages=stages, a_transposed=operands.a_transposed, b_transposed=operands.b_transposed
+    )

@@ -1,0 +1,30 @@
+"""The kernels over problem lists compile for each GPU family, on a machine that has none."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.kernels.offline import TARGETS
+from tests.kernels.test_compile import ROOT
+
+GEMMS = {"ck_moe.list_portable.portable_kernel", "ck_moe.list_flatmm_kernel.flatmm_list_kernel"}
+HELPERS = {"ck_moe.list_upload._upload_kernel", "ck_moe.list_portable.sum_parts_kernel"}
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+def test_kernels_fit_load_16_bytes_at_a_time_and_serve_other_sizes(arch):
+    command = [sys.executable, "-m", "tests.kernels.offline_list", arch]
+    result = subprocess.run(
+        command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr[-4000:]
+    report = json.loads(result.stdout)
+    hopper = {"ck_moe.list_hopper.hopper_kernel"} if arch == "sm90" else set()
+    assert {kernel["name"] for kernel in report["kernels"]} == GEMMS | HELPERS | hopper
+    for kernel in report["kernels"]:
+        assert kernel["shared"] <= TARGETS[arch][1].shared_memory, kernel
+        assert kernel["wide_loads"] or kernel["name"] in HELPERS, kernel
+    assert report["recompiled"] == []
