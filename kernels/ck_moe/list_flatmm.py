@@ -85,14 +85,5 @@ def _flatmm_list(
             extras = (offset_from(base, tensor) for base, tensor in zip(bases, own[i], strict=True))
             rows.append((m, n, k, *operands, starts[i], n, 1, *extras))
         grid = (min(plan.tiles(rows), device.processors * plan.blocks),)
-        tensors = as_operand(a[0]), as_operand(weights[0]), out, *bases
-        launch(
-            flatmm_list_kernel,
-            grid,
-            out.device,
-            upload(rows, out.device),
-            len(rows),
-            *tensors,
-            plan,
-            num_warps=plan.warps,
-        )
+        arguments = upload(rows, out.device), len(rows), as_operand(a[0]), as_operand(weights[0]), out, *bases, plan
+        launch(flatmm_list_kernel, grid, out.device, *arguments, num_warps=plan.warps, maxnreg=plan.registers)

@@ -33,7 +33,7 @@ def _multiply(
         if scales[0] is None:
             total = dot(a, w, total)
         else:
-            factor = tl.load(scales[0] + (panel * padded + columns[None, :]) // 8, columns[None, :] < gemm.n, 0.0)
+            factor = tl.load(scales[0] + (panel * padded + column) // 8)  # a tile lies under one block scale
             if scales[1] is not None:
                 factor *= tl.load(scales[1] + rows.to(tl.int64) * panels + panel, rows < gemm.m, 0.0)
             total += dot(a, w, None).to(tl.float32) * factor

@@ -37,8 +37,8 @@ def run_matrices(
         if m and n:
             a_place, a_transposed, a_suits_tma = _place(left, a[0])
             b_place, b_transposed, b_suits_tma = _place(right, b[0])
-            kind = a_transposed, b_transposed, a_suits_tma and b_suits_tma and k > 0
-            kinds[kind].append((m, n, k, *a_place, *b_place, start, n, 1))
+            suits_tma = a_suits_tma and b_suits_tma and k > 0
+            kinds[a_transposed, b_transposed, suits_tma].append((m, n, k, *a_place, *b_place, start, n, 1))
     if not kinds:
         return
     # The longest tiles go first, so that the blocks finish together.
