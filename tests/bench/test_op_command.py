@@ -77,14 +77,20 @@ def test_a_failed_peer_keeps_our_time_and_fails_the_command(machine):
     def make_cell(op, shape):
         cell = pretend_cell(op, shape)
         if shape.tokens == 256:
-            cell.peer_us, cell.failure = None, "peer failed"
+            cell.ours_us, cell.peer_us, cell.failure = 77.7, None, "peer failed"
         return cell
 
     machine(make_cell)
     result = bench("--op", "sort", "--jobs", 1)
     assert (result.exit_code, result.stderr.strip()) == (1, "ck-moe: sort, 256x2 of 8, tile 64 and 1 more: peer failed")
-    assert result.stdout.count("2.00x") == 8 + 1
+    assert result.stdout.count("77.7") == 2
     assert "all: geometric mean 1.000x the peer over 6 cells (2 more failed)" in result.stdout
+
+
+def test_a_floor_below_any_launch_is_not_compared_with(machine):
+    cells = json.loads(bench("--op", "softmax", "--match", "8x1", "--json").stdout)["cells"]
+    assert [(cell["shape"], cell["over_floor"]) for cell in cells[:2]] == [("8x128 fp32", None), ("524288x128 bf16", 2)]
+    assert "the floor" not in bench("--op", "sort").stdout
 
 
 def test_an_interrupted_run_keeps_what_it_has_timed(machine, tmp_path):

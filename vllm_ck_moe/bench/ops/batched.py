@@ -1,4 +1,4 @@
-"""The batched layer, beside vLLM's batched Triton experts."""
+"""The batched layer, beside vLLM's batched experts."""
 
 import functools
 
@@ -42,7 +42,7 @@ def batched(shape: Batched, device: torch.device) -> Trial:
     def peer() -> Call:
         from vllm_ck_moe.bench.ops.batched_peer import StockExperts
 
-        return functools.partial(StockExperts(layer, shape.capacity), x.values, x_scales, counts)
+        return functools.partial(StockExperts(layer, shape), x.values, x_scales, counts)
 
     sample = Sample.of(counts)
     # The layer routes to one expert and renormalizes, so these logits give that expert's plain output.

@@ -1,9 +1,8 @@
 """Each op's shapes, and how they are shared out among processes."""
 
-import dataclasses
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from vllm_ck_moe.bench.ops.shapes import Batched, Flatmm, Gemms, OpShape, Rows, SmoothQuant, Softmax, Sort
@@ -133,9 +132,9 @@ class Op(NamedTuple):
 
 OPS = {
     "flatmm-contiguous": Op("flatmm.contiguous", FLATMM, 4),
-    "flatmm-masked": Op("flatmm.masked", [dataclasses.replace(shape, masked=True) for shape in FLATMM], 4),
+    "flatmm-masked": Op("flatmm.masked", [replace(shape, masked=True) for shape in FLATMM], 4),
     "flatmm-list": Op("gemms.flatmm_list", FLATMM_LIST, 1),
-    "batched": Op("batched.batched", BATCHED, 3),
+    "batched": Op("batched.batched", [*BATCHED, *(replace(shape, best_peer=True) for shape in BATCHED)], 5),
     "grouped-gemm": Op("gemms.grouped_gemm", GROUPED_GEMM, 2),
     "softmax": Op("rowwise.softmax", SOFTMAX, 1),
     "sort": Op("sort.sort", SORT, 1),

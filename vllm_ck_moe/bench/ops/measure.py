@@ -21,6 +21,7 @@ from vllm_ck_moe.bench.workers import PROCESS_BYTES, Send, holding_gpu
 
 _COLD_BYTES = 200_000_000  # four times an H100's L2
 _MOST_COPIES, _FEWEST_CALLS = 32, 4
+_LONGEST_REST_SECONDS = 0.01
 
 
 def cold_copies(shape: OpShape) -> int:
@@ -49,13 +50,26 @@ def benchmark_op(job: OpJob, folder: Path, send: Send, timeout: int) -> None:
             prepared.append(capturer.prepare(job.op, shape, device))
             torch.cuda.empty_cache()
             send(None)
-        # Summing it empties L2 of a graph's inputs, and keeps the GPU busy while the graph is launched.
-        filler = torch.ones(_COLD_BYTES // 4, device=device)
+        interlude = Interlude(device)
     with holding_gpu(timeout, exclusive=True):
         for cell, graphs in prepared:
-            for side, us in zip(graphs, median_us(list(graphs.values()), filler.sum), strict=True):
+            for side, us in zip(graphs, median_us(list(graphs.values()), interlude), strict=True):
                 setattr(cell, f"{side}_us", us)
             send(cell)
+
+
+class Interlude:
+    """What comes before each replay."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._filler = torch.ones(_COLD_BYTES // 4, device=device)
+        self._ended = time.monotonic()
+
+    def __call__(self) -> None:
+        # Resting as long as the last replay took keeps the GPU from its power limit, where clocks depend on history.
+        time.sleep(min(time.monotonic() - self._ended, _LONGEST_REST_SECONDS))
+        self._filler.sum()  # It empties L2 of the graph's inputs, and keeps the GPU busy while the graph is launched.
+        self._ended = time.monotonic()
 
 
 class Capturer:

@@ -17,6 +17,7 @@ from vllm_ck_moe.bench.workload import FLOPS_PER_SECOND, FLOPS_PER_SECOND_8_BIT,
 
 SIDES = ("peer", "ours")
 ALL = "all"
+_LAUNCH_US = 1.0  # A floor below the cost of any launch is no yardstick.
 
 
 @dataclass
@@ -47,11 +48,11 @@ class OpCell:
 
     @property
     def over_floor(self) -> float | None:
-        return self.ours_us / self.floor_us if self.ours_us else None
+        return self.ours_us / self.floor_us if self.ours_us and self.floor_us >= _LAUNCH_US else None
 
     @property
     def bandwidth_share(self) -> float | None:
-        return least_us(self.moved_bytes) / self.ours_us if self.ours_us else None
+        return least_us(self.moved_bytes) / self.ours_us if self.ours_us and self.over_floor else None
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self) | {name: getattr(self, name) for name in ("speedup", "over_floor", "bandwidth_share")}
@@ -70,32 +71,36 @@ class OpResult:
 
 @dataclass(frozen=True)
 class OpSummary:
-    """Of the cells in which both sides were timed. `over_floor` and `bandwidth_share` are geometric means."""
+    """Of the cells in which both sides were timed. The last two are geometric means, of the cells that have them."""
 
     cells: int
     failed: int
     geometric_mean: float
     worst: float
     worst_shape: str
-    over_floor: float
-    bandwidth_share: float
+    over_floor: float | None
+    bandwidth_share: float | None
 
     @classmethod
     def of(cls, cells: list[OpCell]) -> OpSummary:
         timed = [cell for cell in cells if cell.speedup]
-        speedup, *rest = (
-            geometric_mean(getattr(cell, name) for cell in timed)
-            for name in ("speedup", "over_floor", "bandwidth_share")
+        speedups = [(cell.speedup, cell.shape) for cell in timed if cell.speedup]
+        floored = [cell for cell in timed if cell.over_floor]
+        shares = (
+            geometric_mean(getattr(cell, name) for cell in floored) if floored else None
+            for name in ("over_floor", "bandwidth_share")
         )
-        worst = min((cell.speedup, cell.shape) for cell in timed if cell.speedup)
-        return cls(len(timed), len(cells) - len(timed), speedup, *worst, *rest)
+        mean = geometric_mean(speedup for speedup, _ in speedups)
+        return cls(len(timed), len(cells) - len(timed), mean, *min(speedups), *shares)
 
     def __str__(self) -> str:
         failed = f" ({self.failed} more failed)" if self.failed else ""
+        floor = (
+            f"; {self.over_floor:.2f}x the floor, {self.bandwidth_share:.0%} of bandwidth" if self.over_floor else ""
+        )
         return (
             f"geometric mean {self.geometric_mean:.3f}x the peer over {self.cells} cells{failed}; "
-            f"worst {self.worst:.3f}x, {self.worst_shape}; "
-            f"{self.over_floor:.2f}x the floor, {self.bandwidth_share:.0%} of bandwidth"
+            f"worst {self.worst:.3f}x, {self.worst_shape}{floor}"
         )
 
 
@@ -147,7 +152,7 @@ class OpReport:
             table = new_table(["shape", "kind"], ["ours us", "peer us", "floor us", "speed-up", "over floor", "of BW"])
             for cell in cells:
                 figures = time_figures(cell.speedup, cell.ours_us, cell.peer_us, cell.floor_us)
-                shares = [f"{cell.over_floor:,.2f}x", f"{cell.bandwidth_share:.0%}"] if cell.ours_us else ["-", "-"]
+                shares = [f"{cell.over_floor:,.2f}x", f"{cell.bandwidth_share:.0%}"] if cell.over_floor else ["-", "-"]
                 table.add_row(cell.shape, cell.kind, *figures, *shares, style=row_style(cell.speedup))
             console.print(table)
             for kind, summary in summarize(cells).items():

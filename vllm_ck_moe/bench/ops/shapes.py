@@ -82,18 +82,25 @@ class Flatmm(OpShape):
 
 @dataclass
 class Batched(OpShape):
+    """`best_peer` swaps vLLM's Triton experts, as they ship, for the fastest that it has in this dtype."""
+
     rows: Rows
     capacity: int
     hidden: int
     intermediate: int
     dtype: str
+    best_peer: bool = False
 
     def __post_init__(self) -> None:
         rows, live, weights = self.rows, sum(self.rows.counts), self.layer.weights_per_expert
         inputs = ((rows.groups - rows.empty) * weights + live * self.hidden) * ITEM_BYTES[self.dtype]
         name = f"{rows.groups}x{self.hidden}x{self.intermediate} {self.dtype}, {rows} of {self.capacity}"
         work = Work(inputs + 2 * live * self.hidden, 2 * live * weights)
-        self._describe(name, self.dtype, "BatchedTritonExperts", work)
+        if self.best_peer:
+            peer = "BatchedDeepGemmExperts" if self.dtype == "fp8" else "BatchedTritonExperts with TMA"
+            self._describe(f"{name}, best peer", f"{self.dtype}, best peer", peer, work)
+        else:
+            self._describe(name, self.dtype, "BatchedTritonExperts", work)
 
     @property
     def layer(self) -> MoEShape:
