@@ -10,6 +10,14 @@ MEASURED_ARCH = "sm90"
 LEFT_TO_VLLM = "vLLM's kernels cannot read them"
 # These models hand the experts' weights, or their unsummed outputs, to kernels of their own.
 _OWN_KERNELS = ("Ergo", "Flint", "MuseSpark", "NemotronShortcut", "Zaya")
+_TOKEN_MAJOR_LIBRARIES = (
+    "deepep_high_throughput",
+    "deepep_v2",
+    "flashinfer_nvlink_one_sided",
+    "flashinfer_nvlink_two_sided",
+    "flashinfer_all2allv",  # vLLM's other name for the one above
+)
+_ALL_TO_ALL = ("allgather_reducescatter", "deepep_low_latency", "nixl_ep", "mooncake_ep", *_TOKEN_MAJOR_LIBRARIES)
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,7 @@ class LayerFacts:
     arch: str = MEASURED_ARCH
     moe_backend: str = "auto"
     all2all_backend: str | None = None  # None when tokens do not move between ranks
+    expanded_dispatch: bool = False  # DeepEP v2 sends a row for each choice, not for each token
     load_format: str = "auto"
     lora: bool = False
     batch_invariant: bool = False
@@ -107,8 +116,10 @@ def _deployment_refusal(facts: LayerFacts) -> str | None:
         return "LoRA on the experts is not supported"
     if facts.batch_invariant:
         return "VLLM_BATCH_INVARIANT is set, and the order of our sums depends on the batch size"
-    if facts.all2all_backend not in (None, "allgather_reducescatter"):
-        return f"--all2all-backend {facts.all2all_backend} is not supported; allgather_reducescatter is"
+    if facts.all2all_backend not in (None, *_ALL_TO_ALL):
+        return f"--all2all-backend {facts.all2all_backend} is not supported; these are: {', '.join(_ALL_TO_ALL)}"
+    if facts.expanded_dispatch:
+        return "deepep_v2_do_expand is not supported"
     if facts.elastic:
         return "elastic expert parallelism is not supported"
     if facts.offloaded:
@@ -128,5 +139,11 @@ def _speed_refusal(facts: LayerFacts) -> str | None:
         return (
             f"the {'12-bit' if facts.scheme.bits == 12 else 'quantized'} kernels are tuned for hidden sizes that are "
             f"multiples of 32, not {facts.hidden} (VLLM_CK_MOE=require runs them anyway)"
+        )
+    fp8_blocks = facts.scheme and facts.scheme.format == "fp8" and facts.scheme.w13_block[1]
+    if fp8_blocks and facts.all2all_backend in _TOKEN_MAJOR_LIBRARIES:
+        return (
+            f"{facts.all2all_backend} would send 16-bit tokens to ck-moe's kernels, but can send fp8 to vLLM's "
+            "(VLLM_CK_MOE=require runs them anyway)"
         )
     return None

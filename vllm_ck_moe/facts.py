@@ -40,6 +40,7 @@ def layer_facts(layer: RoutedExperts, scheme: ck_moe.Scheme | None, scheme_fault
         arch=_device_arch(),
         moe_backend=moe.moe_backend,
         all2all_backend=parallel.all2all_backend if moves_tokens else None,
+        expanded_dispatch=parallel.use_deepep_v2_kernels and config.kernel_config.deepep_v2_do_expand,
         load_format=config.load_config.load_format,
         lora=moe.is_lora_enabled,
         batch_invariant=envs.VLLM_BATCH_INVARIANT,

@@ -46,16 +46,26 @@ def describe_layer(runner: MoERunner) -> LayerReport:
     problem = method.problem()
     detail = (
         f"{problem.experts} of {problem.global_experts} experts, top-{problem.top_k}, "
-        f"{problem.hidden} x {problem.intermediate}, {_number_formats(problem)}; "
-        f"tiles: {ck_moe.plan_source(problem)}"
+        f"{problem.hidden} x {problem.intermediate}, {_number_formats(problem)}; {_kernels(method, problem)}"
     )
     routing = type(runner) is CKRunner and routing_of(runner.router, method.moe.num_logical_experts) is not None
     fused = routing and runner.fused_routing() is not None
     return LayerReport(True, routing, fused, detail, problem.scheme == ck_moe.TWELVE_BIT, not_packed)
 
 
+def _kernels(method: CKMethod, problem: ck_moe.Problem) -> str:
+    if not method.is_batched:
+        return f"tiles: {ck_moe.plan_source(problem)}"
+    arriving = "fp8" if method.moe_quant_config.is_quantized else _name(problem.dtype)
+    return f"batched by expert, dispatched in {arriving}"
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def _number_formats(problem: ck_moe.Problem) -> str:
-    dtype, scheme = str(problem.dtype).removeprefix("torch."), problem.scheme
+    dtype, scheme = _name(problem.dtype), problem.scheme
     if scheme is None:
         return dtype
     if scheme == ck_moe.TWELVE_BIT:

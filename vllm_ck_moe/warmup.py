@@ -5,10 +5,12 @@ uses is counted.
 """
 
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 
 import torch
 from vllm.logger import init_logger
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+from vllm.utils.math_utils import cdiv, next_power_of_2
 
 import ck_moe
 from vllm_ck_moe.settings import LOGGER
@@ -18,24 +20,55 @@ logger = init_logger(LOGGER)
 _warmed: set[Hashable] = set()
 
 
+def most_tokens(moe: FusedMoEConfig) -> int:
+    """The most rows that a token-major dispatch can bring to one rank."""
+    parallel, each = moe.moe_parallel_config, cdiv(moe.max_num_tokens, moe.sp_size)
+    if parallel.use_deepep_v2_kernels:
+        each = min(next_power_of_2(each), moe.max_num_tokens)
+    every_rank_sends = parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels
+    return each * (moe.ep_size if every_rank_sends else moe.sp_size * moe.dp_size * moe.pcp_size)
+
+
 def warm_up(
-    run: Callable[..., torch.Tensor],
+    run: Callable[..., object],
     rows: tuple[torch.Tensor | None, ...],
+    experts: ck_moe.Experts,
     problem: ck_moe.Problem,
     max_tokens: int,
     variant: Hashable,
 ) -> None:
     """Call `run` on zeros shaped like `rows`, at each token count. `variant` is all else that selects a kernel."""
-    key = problem, max_tokens, variant, *(None if tensor is None else tensor.dtype for tensor in rows)
+
+    def run_on_zeros(tokens: int) -> None:
+        run(*(None if tensor is None else tensor.new_zeros(tokens, *tensor.shape[1:]) for tensor in rows))
+
+    variant = variant, *(None if tensor is None else tensor.dtype for tensor in rows)
+    _once(run_on_zeros, ck_moe.warmup_token_counts, experts, problem, max_tokens, variant, "tokens")
+
+
+def warm_up_batched(run: Callable[[int], None], experts: ck_moe.Experts, rows: int, dtype: torch.dtype) -> None:
+    """Call `run` with each value of `expected_rows` that has kernels of its own, for input in `dtype`."""
+    _once(run, ck_moe.batched_warmup_rows, experts, experts.problem(1), rows, dtype, "rows an expert")
+
+
+def _once(
+    run: Callable[[int], None],
+    sizes: Callable[[ck_moe.Problem, int], Iterable[int]],
+    experts: ck_moe.Experts,
+    problem: ck_moe.Problem,
+    most: int,
+    variant: Hashable,
+    unit: str,
+) -> None:
+    key = problem, most, variant, experts.activation, experts.w13_bias is None, experts.w2_bias is None
     if key in _warmed or not _can_compile(problem):
         return
-    start, counts = time.perf_counter(), ck_moe.warmup_token_counts(problem, max_tokens)
+    start = time.perf_counter()
     # Largest first, so that the workspace is allocated once.
-    for tokens in sorted(counts, reverse=True):
-        run(*(None if tensor is None else tensor.new_zeros(tokens, *tensor.shape[1:]) for tensor in rows))
+    for size in sorted(sizes(problem, most), reverse=True):
+        run(size)
     _warmed.add(key)
-    seconds = time.perf_counter() - start
-    logger.info("ck-moe warmed up its kernels for 1 to %d tokens in %.1f s", max_tokens, seconds)
+    logger.info("ck-moe warmed up its kernels for 1 to %d %s in %.1f s", most, unit, time.perf_counter() - start)
 
 
 def _can_compile(problem: ck_moe.Problem) -> bool:

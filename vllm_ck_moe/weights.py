@@ -12,12 +12,14 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.utils import is_weights_pre_processed, replace_parameter
+from vllm.utils.math_utils import cdiv
 
 import ck_moe
 from ck_moe.quantized import check_ranges
 from vllm_ck_moe.activations import ActivationSpec
 from vllm_ck_moe.formats.base import MATRICES, Format
 
+Plain = torch.Tensor | ck_moe.Quantized
 Conversion = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -45,6 +47,9 @@ class ExpertWeights:
                 "give every process that shares them the same VLLM_CK_MOE"
             )
         w13, w2 = (format.take(layer, matrix) for matrix in MATRICES)
+        if (hidden := layer.moe_config.hidden_dim_unpadded) < layer.hidden_size:  # as all-to-all libraries ask
+            _clear_padding(w13, 2, hidden, format.scheme)
+            _clear_padding(w2, 1, hidden, format.scheme)
         for matrix in MATRICES:
             format.tidy(layer, matrix)
         w13_bias, w2_bias = self._biases()
@@ -122,3 +127,19 @@ class ExpertWeights:
         params = self._layer._parameters
         w13_bias = params.get("w13_bias")
         return None if w13_bias is None else w13_bias.flatten(1), params.get("w2_bias")
+
+
+def _clear_padding(plain: Plain, axis: int, size: int, scheme: ck_moe.Scheme | None) -> None:
+    """Zero w13's columns (axis 2) or w2's rows (axis 1) from `size` on. No loader fills them, and NaN would spread."""
+
+    def clear(tensor: torch.Tensor | None, start: int) -> None:
+        if tensor is not None:
+            tensor.movedim(axis, 0)[start:].zero_()
+
+    if isinstance(plain, torch.Tensor):
+        clear(plain, size)
+    elif scheme is not None:
+        clear(plain.values, size * scheme.bits // 8 if axis == 2 else size)
+        if block := scheme.w13_block[1] if axis == 2 else scheme.w2_block[0]:
+            clear(plain.scales, cdiv(size, block))
+            clear(plain.zeros, cdiv(size, block))

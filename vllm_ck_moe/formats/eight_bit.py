@@ -46,7 +46,7 @@ class EightBit(Format):
     def before_loading(self, param: torch.Tensor, loaded: torch.Tensor, shard_id: str) -> torch.Tensor:
         if self._repeats == (1, 1) or getattr(param, "quant_method", None) != "block":
             return loaded
-        sizes = self.moe.intermediate_size, self.moe.hidden_dim
+        sizes = self.moe.intermediate_size, self.moe.hidden_dim_unpadded
         for axis, size in zip((-2, -1), sizes[::-1] if shard_id == "w2" else sizes, strict=True):
             loaded = self._refine(loaded, axis, size)
         return loaded
