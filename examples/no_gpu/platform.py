@@ -12,6 +12,10 @@ class NoGpuPlatform(CpuPlatform):
         """There are none to import."""
 
     @classmethod
+    def supports_eplb(cls) -> bool:
+        return True
+
+    @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
         return "no_gpu.attention.TorchAttentionBackend"
 

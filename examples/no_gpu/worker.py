@@ -6,6 +6,7 @@ from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicat
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from no_gpu.balancing import let_events_tell_time, map_ids_to_replicas
 from no_gpu.platform import build_cuda_routers
 from no_gpu.quantization import admit_awq
 
@@ -21,6 +22,8 @@ class NoGpuWorker(CPUWorker):
         init_workspace_manager(self.device)
         build_cuda_routers()
         admit_awq()
+        map_ids_to_replicas()
+        let_events_tell_time()
 
 
 class GlooCommunicator(CpuCommunicator):

@@ -13,6 +13,7 @@ from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.quantization import get_quantization_config
 
 from ck_moe import Activation, Routing, reference
+from no_gpu.balancing import map_ids_to_replicas
 from no_gpu.platform import build_cuda_routers
 from tests.conftest import HAS_GPU
 from vllm_ck_moe.hooks import install
@@ -31,6 +32,7 @@ def install_plugin():
 
         build_cuda_routers()
         admit_awq()
+        map_ids_to_replicas()
 
 
 def join_as_only_rank(folder):

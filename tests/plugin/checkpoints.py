@@ -152,4 +152,4 @@ class Checkpoint:
             torch.stack([exact[f"{_FIRST_LAYER}.{expert}.{part}_proj.{suffix}"] for expert in range(self.case.experts)])
             for part in ("gate", "up", "down")
         )
-        return torch.cat([gate, up], dim=1), down
+        return torch.cat([gate, up], dim=1).double(), down.double()

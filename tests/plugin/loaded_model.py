@@ -13,7 +13,7 @@ from vllm.model_executor.model_loader import get_model
 import ck_moe
 from tests.conftest import HAS_GPU
 from tests.plugin.bare_layer import DEVICE, inputs
-from tests.plugin.run_engine import preload_model_class
+from tests.plugin.run_engine import KERNELS, preload_model_class
 from vllm_ck_moe.settings import override_mode
 
 _OPTIONS = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 2048, "max_num_batched_tokens": 2048}
@@ -67,10 +67,10 @@ class LoadedModel:
 
     def __call__(self, x, logits, **context):
         with set_current_vllm_config(self.config), set_forward_context(None, self.config, num_tokens=len(x), **context):
-            return self.runner(x.clone(), logits)[:, : x.shape[1]]
+            return self.runner(x.clone(), logits)
 
     def traced(self, x, logits, **context):
         """The output, and the names of the ck_moe functions that made it."""
-        spies = {name: mock.Mock(wraps=getattr(ck_moe, name)) for name in ("fused_moe", "fused_experts")}
+        spies = {name: mock.Mock(wraps=getattr(ck_moe, name)) for name in KERNELS}
         with mock.patch.multiple(ck_moe, **spies):
             return self(x, logits, **context), [name for name, spy in spies.items() if spy.called]

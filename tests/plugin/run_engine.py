@@ -11,10 +11,17 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import no_gpu
 
+KERNELS = ("fused_moe", "fused_experts", "batched_experts")
+
 _calls = collections.Counter()
+
+
+def _counted(name, kernel):
+    return lambda *args, **kwargs: (_calls.update([name]), kernel(*args, **kwargs))[1]
 
 
 class KernelCounter:
@@ -22,15 +29,13 @@ class KernelCounter:
 
     def count_kernel_calls(self):
         import ck_moe
-        from ck_moe import moe
-
-        def counted(name):
-            return lambda *args, **kwargs: (_calls.update([name]), getattr(moe, name)(*args, **kwargs))[1]
 
         _calls.clear()
-        ck_moe.fused_moe, ck_moe.fused_experts = counted("fused_moe"), counted("fused_experts")
+        self._spies = mock.patch.multiple(ck_moe, **{name: _counted(name, getattr(ck_moe, name)) for name in KERNELS})
+        self._spies.start()
 
     def kernel_calls(self):
+        self._spies.stop()
         return dict(_calls)
 
 
@@ -74,7 +79,7 @@ def preload_model_class(folder):
     ModelRegistry.register_model(architecture, ModelRegistry.models[architecture].load_model_cls())
 
 
-def _score(llm, prompts, new_tokens):
+def score(llm, prompts, new_tokens):
     from vllm import SamplingParams
 
     sampling = SamplingParams(seed=0, max_tokens=new_tokens, ignore_eos=True, logprobs=0, prompt_logprobs=0)
@@ -86,13 +91,18 @@ def _score(llm, prompts, new_tokens):
     return scored
 
 
-def run(model, batches, options, shut_down):
+def start(model, options):
     from vllm import LLM
 
     preload_model_class(model)
     llm = LLM(model, skip_tokenizer_init=True, worker_extension_cls="tests.plugin.run_engine.KernelCounter", **options)
     llm.collective_rpc("count_kernel_calls")
-    result = {"scored": [_score(llm, *batch) for batch in batches], "calls": llm.collective_rpc("kernel_calls")}
+    return llm
+
+
+def run(model, batches, options, shut_down):
+    llm = start(model, options)
+    result = {"scored": [score(llm, *batch) for batch in batches], "calls": llm.collective_rpc("kernel_calls")}
     if shut_down:
         llm.llm_engine.engine_core.shutdown()
     return result

@@ -7,8 +7,7 @@ from pathlib import Path
 import torch
 
 import no_gpu
-
-RANKS = 2
+from tests.plugin.processes import RANKS
 
 
 def main(folder, rank):

@@ -11,6 +11,7 @@ from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
+from ck_moe import Scheme
 from tests.plugin.bare_layer import LoadedLayer, build
 from vllm_ck_moe import hooks
 from vllm_ck_moe.activations import ActivationSpec
@@ -19,11 +20,18 @@ from vllm_ck_moe.report import describe_layer, describe_model, summary
 from vllm_ck_moe.settings import override_mode
 
 PLAIN = LayerFacts(experts=128, top_k=8)
+FP8_BLOCKS = Scheme("fp8", (128, 128), (128, 128))
 
 
 @pytest.mark.parametrize(
     "change",
-    [{}, {"dtype": "float16"}, {"experts": 1024, "top_k": 32}, {"all2all_backend": "allgather_reducescatter"}],
+    [
+        {},
+        {"dtype": "float16"},
+        {"experts": 1024, "top_k": 32},
+        {"all2all_backend": "deepep_high_throughput"},
+        *({"scheme": FP8_BLOCKS, "all2all_backend": name} for name in ("allgather_reducescatter", "nixl_ep")),
+    ],
     ids=str,
 )
 def test_taken_unless_off(change):
@@ -50,7 +58,8 @@ def test_taken_unless_off(change):
         ({"monokernel": True}, "--monokernel"),
         ({"lora": True}, "LoRA"),
         ({"batch_invariant": True}, "VLLM_BATCH_INVARIANT"),
-        ({"all2all_backend": "deepep_low_latency"}, "deepep_low_latency"),
+        *(({"all2all_backend": name}, name) for name in ("mori", "moonep", "alltoall_batched", "passthrough")),
+        ({"all2all_backend": "deepep_v2", "expanded_dispatch": True}, "deepep_v2_do_expand"),
         ({"elastic": True}, "elastic"),
         ({"offloaded": True}, "offloading"),
         ({"load_format": "tensorizer"}, "tensorizer"),
@@ -61,7 +70,13 @@ def test_refused_with_the_reason(change, reason, mode):
 
 
 @pytest.mark.parametrize(
-    "change", [{"arch": "sm80"}, {"arch": "sm100"}, {"arch": "rocm"}, {"dtype": "float32"}], ids=str
+    "change",
+    [
+        *({"arch": arch} for arch in ("sm80", "sm100", "rocm")),
+        {"dtype": "float32"},
+        {"scheme": FP8_BLOCKS, "all2all_backend": "deepep_high_throughput"},
+    ],
+    ids=str,
 )
 def test_only_require_takes_what_was_never_measured(change):
     facts = replace(PLAIN, **change)

@@ -1,16 +1,14 @@
 """vLLM's real engine with no GPU, on tiny models, against transformers."""
 
-import contextlib
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 import no_gpu
 from tests.plugin.checkpoints import CASES, Checkpoint
 from tests.plugin.folders import converted
 from tests.plugin.run_engine import Engines
-from tests.plugin.scoring import Fp8ExpertInputs, Scored, gaps, random_prompts, score_with_transformers
+from tests.plugin.scoring import Scored, assert_as_close_as_bfloat16, gaps, random_prompts
 from tiny_model import VOCABULARY, make_tiny_model
 
 # In bfloat16 a near-tie in the router changes the result, so most runs are in float32, where the match is close.
@@ -70,11 +68,7 @@ def test_float32_matches_transformers(engines, name):
 
 @pytest.mark.parametrize("name", ["qwen3-bf16", "qwen3-packed", *QUANTIZED])
 def test_bfloat16_is_as_close_to_float32_as_transformers_own_bfloat16(engines, name):
-    folder, scored = engines.exact[name], engines.scored[name]
-    with Fp8ExpertInputs() if name == "fp8-block" else contextlib.nullcontext():
-        theirs = score_with_transformers(folder, [sequence.tokens for sequence in scored], torch.bfloat16)
-    # The median, because so few tokens let one flipped near-tie decide the mean.
-    assert gaps(folder, scored).median() <= 1.5 * gaps(folder, theirs).median()
+    assert_as_close_as_bfloat16(engines.exact[name], engines.scored[name], fp8_inputs=name == "fp8-block")
 
 
 def test_a_converted_folder_gives_the_same_log_probabilities(engines):

@@ -4,7 +4,12 @@ import inspect
 
 import pytest
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
-from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExpertsModular, FusedMoEKernel
+from vllm.model_executor.layers.fused_moe.modular_kernel import (
+    FusedMoEExperts,
+    FusedMoEExpertsModular,
+    FusedMoEKernel,
+    FusedMoEKernelModularImpl,
+)
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
@@ -14,10 +19,11 @@ from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
 
 from tests.plugin.checkpoints import CASES
 from vllm_ck_moe import hooks
+from vllm_ck_moe.batched import CKBatchedExperts
 from vllm_ck_moe.formats import ADAPTERS
 from vllm_ck_moe.layers import CKRoutedExperts, CKRunner
 from vllm_ck_moe.method import CKMethod
-from vllm_ck_moe.modular import CKExperts
+from vllm_ck_moe.modular import CKExperts, ModularExperts
 
 
 def _parameters(function):
@@ -33,7 +39,8 @@ def _parameters(function):
         (CKRunner, MoERunner, "_apply_quant_method"),
         (CKMethod, FusedMoEMethodBase, "maybe_roundup_sizes"),
         (CKMethod, FusedMoEMethodBase, "get_fused_moe_quant_config"),
-        (CKExperts, FusedMoEExpertsModular, "moe_problem_size"),
+        (ModularExperts, FusedMoEExpertsModular, "moe_problem_size"),
+        (CKBatchedExperts, FusedMoEExperts, "supports_packed_ue8m0_act_scales"),
     ],
 )
 def test_an_override_takes_what_vllm_passes(ours, stock, name):
@@ -48,6 +55,8 @@ def test_an_override_takes_what_vllm_passes(ours, stock, name):
         (FusedMoEExpertsModular.workspace_shapes, "M N K topk global_num_experts"),
         (FusedMoEMethodBase.apply, "layer x topk_weights topk_ids"),
         (FusedMoEKernel.apply, "hidden_states w1 w2 topk_weights topk_ids"),
+        (FusedMoEKernelModularImpl._fused_experts, "in_dtype a1q a1q_scale w1 w2 topk_weights topk_ids"),
+        (_Fp8OnlineMoEBase._zero_padding, "layer"),
         (_Fp8OnlineMoEBase._setup_kernel, "layer w13 w2 w13_scale w2_scale"),
     ],
 )
@@ -60,8 +69,9 @@ def test_every_adapter_is_for_a_method_that_the_tests_have_seen_vllm_pick():
     assert set(ADAPTERS) == {case.method for case in CASES.values()} | others
 
 
-def test_the_experts_keywords_exist():
-    assert set(_parameters(CKExperts.apply)) - {"_"} <= set(_parameters(FusedMoEExpertsModular.apply))
+@pytest.mark.parametrize("experts", [CKExperts, CKBatchedExperts])
+def test_the_experts_keywords_exist(experts):
+    assert set(_parameters(experts.apply)) - {"_"} <= set(_parameters(FusedMoEExpertsModular.apply))
 
 
 @pytest.mark.parametrize("load_format", _LOAD_FORMAT_TO_MODEL_LOADER)

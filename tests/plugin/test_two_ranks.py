@@ -1,23 +1,15 @@
 """Checkpoints on two real ranks: each quantized format, converted folders and 12-bit experts."""
 
-import contextlib
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
 from tests.plugin.bare_layer import assert_as_promised
 from tests.plugin.checkpoints import CASES
 from tests.plugin.folders import converted
-from tests.plugin.run_rank import RANKS
+from tests.plugin.processes import RANKS, on_two_ranks
 
 pytestmark = pytest.mark.xdist_group("checkpoints")
 
-ROOT = Path(__file__).parents[2]
 LAYOUTS = {
     "tp2": ({"tensor_parallel_size": RANKS}, list(CASES)),
     "ep2": ({"tensor_parallel_size": RANKS, "enable_expert_parallel": True}, ["online-fp8", "awq", "gpt-oss"]),
@@ -43,16 +35,7 @@ def ranks(sources, tmp_path_factory):
     for layout, name, pack in CONVERTED:
         jobs[f"{layout} {name} {pack}"] = job(layout, name, pack=pack)
         jobs[f"{layout} {name} {pack} converted"] = job(layout, name, converted(sources(name), pack))
-    (folder / "jobs.json").write_text(json.dumps(jobs))
-    with contextlib.ExitStack() as stack:
-        log = stack.enter_context((folder / "log").open("w"))
-        options = {"cwd": ROOT, "env": os.environ | {"OMP_NUM_THREADS": "1"}, "stdout": log, "stderr": log}
-        command = [sys.executable, "-m", "tests.plugin.run_rank", str(folder)]
-        processes = [stack.enter_context(subprocess.Popen([*command, str(rank)], **options)) for rank in range(RANKS)]
-        for process in processes:
-            stack.callback(process.kill)
-        assert all(process.wait(900) == 0 for process in processes), (folder / "log").read_text()[-8000:]
-    return [torch.load(folder / f"{rank}.pt") for rank in range(RANKS)]
+    return on_two_ranks("tests.plugin.run_rank", jobs, folder)
 
 
 @pytest.mark.parametrize(("layout", "name"), QUANTIZED)

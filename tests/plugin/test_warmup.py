@@ -1,7 +1,11 @@
 """After its first call a layer needs no new kernel and no more workspace. Launches are recorded, not run."""
 
+import functools
+from unittest import mock
+
 import pytest
 import torch
+from vllm.model_executor.layers.fused_moe import modular_kernel
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.v1.worker.workspace import current_workspace_manager
 
@@ -9,9 +13,12 @@ from ck_moe import launch
 from tests.kernels.offline import H100
 from tests.plugin.bare_layer import LoadedLayer, build, call, inputs, process, quant_config
 from tests.plugin.checkpoints import CASES
+from tests.plugin.processes import RANKS
+from tests.plugin.ranks import as_dispatching_rank
 from vllm_ck_moe import hooks, warmup
 
 MAX_TOKENS = 2048
+_TOKEN_COUNTS = (*range(1, 70), 127, 128, 129, 255, 256, 257, 511, 512, 513, 1023, 1024, 1025, MAX_TOKENS - 1)
 
 
 @pytest.fixture
@@ -19,6 +26,8 @@ def launches(config, monkeypatch):
     config.scheduler_config.max_num_batched_tokens = MAX_TOKENS
     monkeypatch.setattr(warmup, "_warmed", set())
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    # On a CPU, vLLM's modular kernel would go round the workspace.
+    monkeypatch.setattr(modular_kernel, "current_platform", mock.Mock(**{"is_cpu.return_value": False}))
     with launch.recording(H100) as recorded:
         yield recorded
 
@@ -48,12 +57,12 @@ def _workspace_bytes():
     return current_workspace_manager()._current_workspaces[0].numel()
 
 
-def _assert_prepared_by_the_first_call(launches, runner, hidden):
-    call(runner, *inputs(MAX_TOKENS, hidden))
+def _assert_prepared_by_the_first_call(launches, runner, hidden, first=MAX_TOKENS, later=_TOKEN_COUNTS):
+    call(runner, *inputs(first, hidden))
     compiled = _compilations(launches)
     current_workspace_manager().lock()
     launches.clear()
-    for tokens in [*range(1, 70), 127, 128, 129, 255, 256, 257, 511, 512, 513, 1023, 1024, 1025, MAX_TOKENS - 1]:
+    for tokens in later:
         call(runner, *inputs(tokens, hidden))
     assert launches
     assert _compilations(launches) <= compiled
@@ -72,6 +81,35 @@ def test_it_does_so_for_quantized_layers(launches, name, captured):
     runner.router.set_capture_fn(len if captured else None)
     hooks.review(runner)
     _assert_prepared_by_the_first_call(launches, runner, 256)
+
+
+@pytest.mark.parametrize("name", ["bf16", "fp8-block", "awq"])
+def test_it_does_so_for_batched_experts(launches, config, monkeypatch, name):
+    config.scheduler_config.max_num_batched_tokens = 256
+    as_dispatching_rank(monkeypatch, "deepep_low_latency", 0)
+    settings = quant_config(CASES[name].quantizer.config) if name in CASES else None
+    runner = build(experts=2, hidden=256, intermediate=128, quant_config=settings)
+    process(runner)
+    monkeypatch.setattr(runner.router, "_compute_routing", _to_the_first_experts)
+    hooks.review(runner)
+    _assert_prepared_by_the_first_call(launches, runner, 256, first=1, later=[2**power for power in range(9)])
+
+
+def test_a_rank_that_got_nothing_at_first_is_ready_for_every_ranks_tokens(launches, monkeypatch):
+    as_dispatching_rank(monkeypatch, "deepep_high_throughput", 1)
+    runner = _served_layer(hidden=256).runner
+    monkeypatch.setattr(runner.router, "_compute_routing", _to_the_first_experts)
+
+    def to_this_rank():
+        monkeypatch.setattr(runner.router, "_compute_routing", functools.partial(_to_the_first_experts, first=4))
+        yield from (1, 100, RANKS * MAX_TOKENS)
+
+    _assert_prepared_by_the_first_call(launches, runner, 256, later=to_this_rank())
+
+
+def _to_the_first_experts(x, *_, first=0, **__):
+    """In place of a router, whose recorded launch would leave the ids unwritten."""
+    return x.new_ones(len(x), 2, dtype=torch.float32), torch.arange(first, first + 2, device=x.device).repeat(len(x), 1)
 
 
 def test_layers_that_are_alike_warm_up_once(launches):
