@@ -4,11 +4,12 @@ import functools
 from collections.abc import Sequence
 
 import torch
+from triton import next_power_of_2
 
 from ck_moe.launch import FLOATS, Device, describe, launch
 from ck_moe.opaque import opaque
 from ck_moe.softmax_axes import Rows
-from ck_moe.softmax_kernel import softmax_kernel, summarize_spans_kernel
+from ck_moe.softmax_kernel import merge_spans_kernel, softmax_kernel, summarize_spans_kernel
 from ck_moe.softmax_plan import VECTOR_BYTES, SoftmaxPlan, choose_access, choose_cut, plan_for
 
 
@@ -83,7 +84,7 @@ def _plan(
 ) -> tuple[Rows, SoftmaxPlan]:
     rows = Rows.of(shape, x_strides, out_strides, dims)
     access = choose_access(rows, itemsize, aligned)
-    return rows, plan_for(rows, access, choose_cut(rows, access, device))
+    return rows, plan_for(rows, access, choose_cut(rows, access, itemsize, device))
 
 
 @opaque("out")
@@ -101,11 +102,14 @@ def _softmax(x: torch.Tensor, dims: list[int], alpha: float, beta: float, out: t
 def launch_softmax(
     x: torch.Tensor, out: torch.Tensor, rows: Rows, plan: SoftmaxPlan, alpha: float, beta: float
 ) -> None:
-    kept, reduced = rows
-    summaries = x.new_empty((kept.elements, plan.grid[1], 2), dtype=torch.float32) if plan.span else None
-    source = x, kept.sizes, kept.x_strides, reduced.sizes, reduced.x_strides
-    shared = *source, kept.elements, reduced.elements, plan.span, summaries, plan.tiling
-    if plan.span:
-        launch(summarize_spans_kernel, plan.grid, x.device, *shared, num_warps=plan.warps)
-    target = out, kept.out_strides, reduced.out_strides
-    launch(softmax_kernel, plan.grid, x.device, *shared, *target, alpha, beta or None, num_warps=plan.warps)
+    (kept, reduced), (tiling, warps, registers, grid, span) = rows, plan
+    source = x, kept.sizes, kept.x_strides, reduced.sizes, reduced.x_strides, kept.elements, reduced.elements, span
+    summaries, spans = None, grid[1]
+    if spans > 1:
+        summaries = x.new_empty((kept.elements, spans, 2), dtype=torch.float32)
+        launch(summarize_spans_kernel, grid, x.device, *source, summaries, tiling, num_warps=warps)
+    if spans > tiling.merged_spans:
+        each_span, summaries = summaries, x.new_empty((kept.elements, 1, 2), dtype=torch.float32)
+        launch(merge_spans_kernel, (kept.elements,), x.device, each_span, spans, summaries, next_power_of_2(spans))
+    target = out, kept.out_strides, reduced.out_strides, alpha, beta or None
+    launch(softmax_kernel, grid, x.device, *source, summaries, tiling, *target, num_warps=warps, maxnreg=registers)

@@ -10,7 +10,9 @@ from ck_moe.launch import Device
 from ck_moe.softmax_axes import Rows
 
 VECTOR_BYTES = 16
-_SHORTEST_RAGGED = 256
+_SECTOR_BYTES = 32  # the least that memory delivers
+_SMALLEST_TILE = 1024  # with fewer elements, starting the blocks takes longer than their loads
+_SHORTEST_RAGGED = 513
 
 
 @dataclass(frozen=True)
@@ -22,16 +24,12 @@ class Tiling(CompileTime):
     sweeps: bool  # whether a block has more columns than that
     step: int  # the columns in one step of a sweep
     depth: int  # how many of those share a running summary
-    merged_spans: int  # how many spans' summaries are read at once
+    merged_spans: int  # the summaries of a row that a block can merge itself; more take a launch of their own
     kept_vector: int  # the elements in one load, if they are of different rows
     reduced_vector: int  # and if they are of one
     ragged: bool  # rows start or end inside a vector, and those ends are moved apart from the rest
-    ends: int  # the columns of their tile. With fewer elements than threads, Triton would load each many times
+    cache_hints: bool  # keep in cache what is read twice, at the expense of the rest
     wide_indices: bool
-    early: bool = False
-    first_policy: str = ""
-    last_policy: str = ""
-    store_policy: str = ""
 
 
 class Cut(NamedTuple):
@@ -52,6 +50,7 @@ class Access(NamedTuple):
 class SoftmaxPlan(NamedTuple):
     tiling: Tiling
     warps: int
+    registers: int | None  # the most for each thread
     grid: tuple[int, int]
     span: int | None  # the columns of each block, if several share a row
 
@@ -68,42 +67,77 @@ def _clamp(value: int, least: int, most: int) -> int:
     return max(least, min(value, most))
 
 
-def choose_cut(rows: Rows, access: Access, device: Device) -> Cut:
+def _held_rows(rows: Rows, access: Access, device: Device) -> Cut:
+    """Whole rows in registers. The less work there is, the more threads share it."""
+    count, columns = rows.kept.elements, next_power_of_2(rows.reduced.elements)
+    load = count * columns // device.processors
+    per_thread = 8 if load <= 4096 else 16 if load <= 65536 else 32
+    together = 1 if access.ragged else _clamp(_SMALLEST_TILE // columns, 1, next_power_of_2(count))
+    if columns <= 32 * access.vector:  # no row is shared between warps, so more of them cost nothing
+        per_thread = 8 if access.vector < 8 else min(per_thread, 16)
+    return _held(together, columns, per_thread, 32)
+
+
+def _held_strips(rows: Rows, access: Access, itemsize: int, largest: int, device: Device) -> Cut:
+    """Neighbouring rows together, so that loads coalesce. Reducing across warps is dear here, so there are few."""
+    count, columns = rows.kept.elements, next_power_of_2(rows.reduced.elements)
+    plenty = count * columns >= device.processors * 16384
+    together = max((64 if plenty else _SECTOR_BYTES) // itemsize, (4096 if plenty else _SMALLEST_TILE) // columns)
+    together = min(together, largest // columns, next_power_of_2(count))
+    most = 64 if access.vector > 1 else 32
+    return _held(together, columns, most if plenty else 16, most)
+
+
+def _held(together: int, columns: int, wanted: int, most: int) -> Cut:
+    """Each thread gets `wanted` elements, or up to `most` if that keeps the block at 8 warps."""
+    warps = together * columns // 32
+    return Cut(together, columns, columns, max(_clamp(warps // wanted, 1, 8), warps // most))
+
+
+def _swept(rows: Rows, access: Access, itemsize: int, device: Device) -> Cut:
     count, length = rows.kept.elements, rows.reduced.elements
-    columns = next_power_of_2(length)
-    most_warps = 16 if device.arch.startswith("gfx") else 32
-    per_thread = _clamp(4 * access.vector, 8, 32)
-    largest = most_warps * 32 * (32 if access.vector > 1 else 16)
-    together = min(next_power_of_2(count), 32) if rows.interleaved else 1
-    if together * columns <= largest and (together * columns <= 8192 or count >= together * device.processors // 2):
-        if count * columns < device.processors * 8192:
-            per_thread = 8
-        if not access.ragged:
-            together = _clamp(128 * per_thread // columns, together, next_power_of_2(count))
-        return Cut(together, columns, columns, _clamp(together * columns // (32 * per_thread), 1, most_warps))
-    blocks = cdiv(count, together)
-    if blocks >= device.processors * 3 // 4:
-        step = most_warps * 32 * min(per_thread, 16) // together
-        return Cut(together, step, step, most_warps)
-    step = 256 * min(per_thread, 16) // together
-    return Cut(together, step, step, 8, 4 * device.processors // blocks)
+    if not rows.interleaved and count >= device.processors // 3:
+        # Two blocks on a multiprocessor overlap their phases, but only short rows then stay in cache.
+        paired = length * itemsize <= 2**17 and count >= 2 * device.processors
+        tile = 16384 if paired or access.vector == 1 else 32768
+        return Cut(1, tile, tile, 16)
+    together = min(min(256 // itemsize, 32 * access.vector), next_power_of_2(count)) if rows.interleaved else 1
+    warps = 8 if count * length >= device.processors * 16384 else 4
+    step = max(1, warps * 32 * (4 * warps) // together)
+    return Cut(together, step, step, warps, max(1, 4 * device.processors // cdiv(count, together)))
+
+
+def choose_cut(rows: Rows, access: Access, itemsize: int, device: Device) -> Cut:
+    largest = 32768 if device.arch.startswith("sm") and access.vector > 1 else 16384
+    fewest = min(_SECTOR_BYTES // itemsize, next_power_of_2(rows.kept.elements)) if rows.interleaved else 1
+    if fewest * rows.reduced.elements > largest:
+        return _swept(rows, access, itemsize, device)
+    return (
+        _held_strips(rows, access, itemsize, largest, device) if rows.interleaved else _held_rows(rows, access, device)
+    )
 
 
 def plan_for(rows: Rows, access: Access, cut: Cut) -> SoftmaxPlan:
     count, length = rows.kept.elements, rows.reduced.elements
     span = cdiv(cdiv(length, cut.spans), cut.step) * cut.step
     spans, threads = cdiv(length, span), 32 * cut.warps
+    # With as many summaries as threads, Triton would move the held tile into their layout.
+    mergeable = threads // (2 * cut.rows)
+    if access.ragged and spans > 1:
+        access = Access(1, ragged=False)
     tiling = Tiling(
         rows=cut.rows,
         held=cut.held,
         sweeps=min(span, length) > cut.held,
         step=cut.step,
         depth=_clamp(cut.rows * cut.step // (threads * access.vector), 1, cut.step),
-        merged_spans=max(1, 4 * threads // cut.rows),
+        merged_spans=mergeable if 1 < spans <= mergeable else 1,
         kept_vector=access.vector if rows.interleaved else 1,
         reduced_vector=1 if rows.interleaved else access.vector,
         ragged=access.ragged,
-        ends=2 * access.vector,
+        cache_hints=length > cut.held,
         wide_indices=max(count, length) >= 2**30,
     )
-    return SoftmaxPlan(tiling, cut.warps, (cdiv(count, cut.rows), spans), span if spans > 1 else None)
+    # Left alone, ptxas may take a few more, and so halve the blocks that fit on a multiprocessor.
+    registers = 64 if cut.warps == 16 and cut.rows * max(cut.held, cut.step) <= 32 * threads else None
+    return SoftmaxPlan(tiling, cut.warps, registers, (cdiv(count, cut.rows), spans), span if spans > 1 else None)

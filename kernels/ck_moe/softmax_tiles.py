@@ -61,19 +61,17 @@ def row_starts(
 
 
 @triton.jit
-def column_limits(live: tl.tensor, stop: tl.tensor, length: tl.tensor, head: tl.tensor, T: tl.constexpr) -> tl.tensor:
+def column_limits(live: tl.tensor, stop: tl.tensor, head: tl.tensor, T: tl.constexpr) -> tl.tensor:
     """For each row, where the block's whole vectors end."""
-    if T.ragged:
-        stop = tl.minimum(stop, length - head)
-    return _multiple(tl.where(live, stop, 0), T.reduced_vector)
+    return _multiple(tl.where(live, stop - head if T.ragged else stop, 0), T.reduced_vector)
 
 
 @triton.jit
-def ragged_ends(live: tl.tensor, length: tl.tensor, head: tl.tensor, T: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The columns before and after a row's whole vectors, and their limits. They belong to the row's first block."""
-    column = tl.arange(0, T.ends)[None, :] - head
+def ragged_ends(length: tl.tensor, head: tl.tensor, T: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The columns before and after a row's whole vectors, and their limit. A block has one such row, and all of it."""
+    column = tl.arange(0, 2 * T.reduced_vector)[None, :] - head
     column = tl.where(column < 0, column, column + _multiple(length - head, T.reduced_vector))
-    return column, tl.where(live & (tl.program_id(1) == 0), length - head, -T.reduced_vector)
+    return column, length - head
 
 
 @triton.jit
@@ -83,7 +81,11 @@ def _pointers(view: tl.tuple, column: tl.tensor, T: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_tile(view: tl.tuple, column: tl.tensor, limit: tl.tensor, T: tl.constexpr, EVICT: tl.constexpr) -> tl.tensor:
+def load_tile(
+    view: tl.tuple, column: tl.tensor, limit: tl.tensor, T: tl.constexpr, AGAIN: tl.constexpr = False
+) -> tl.tensor:
+    """AGAIN says that the tile will be read once more."""
+    EVICT: tl.constexpr = ("evict_last" if AGAIN else "evict_first") if T.cache_hints else ""
     return widen(tl.load(_pointers(view, column, T), column < limit, -float("inf"), eviction_policy=EVICT))
 
 
@@ -94,4 +96,5 @@ def store_tile(
     pointers = _pointers(view, column, T)
     if beta is not None:
         values += beta * widen(tl.load(pointers, column < limit))
-    tl.store(pointers, narrow(values, pointers.dtype.element_ty), column < limit, eviction_policy=T.store_policy)
+    EVICT: tl.constexpr = "evict_first" if T.cache_hints else ""
+    tl.store(pointers, narrow(values, pointers.dtype.element_ty), column < limit, eviction_policy=EVICT)

@@ -19,9 +19,10 @@ def test_kernels_fit_and_load_16_bytes_at_a_time(arch):
     )
     assert result.returncode == 0, result.stderr[-4000:]
     calls = json.loads(result.stdout)
-    assert len(calls["split"]) == 2
+    assert [len(calls[name]) for name in ("swept", "split", "merged")] == [1, 2, 3]
     for name, kernels in calls.items():
         for kernel in kernels:
             assert kernel["shared"] <= TARGETS[arch][1].shared_memory, name
             assert kernel["threads"] <= 1024, name
-            assert kernel["wide_loads"], name
+        assert kernels[0]["wide_loads"], name
+        assert kernels[-1]["wide_loads"], name

@@ -37,11 +37,12 @@ def logits(*shape, device, dtype=torch.bfloat16):
         ((6, 1000), 1, Cut(1, 256, 512, 1)),
         ((6, 1000), 1, Cut(4, 128, 128, 1, spans=3)),
         ((9, 1027), 1, Cut(1, 2048, 2048, 4)),
+        ((9, 1027), 1, Cut(1, 256, 256, 1)),
         ((9, 1027), 1, Cut(1, 256, 256, 1, spans=3)),
         ((300, 24), 0, Cut(16, 64, 64, 1)),
         ((300, 24), 0, Cut(32, 32, 32, 1, spans=10)),
     ],
-    ids=["held", "swept", "split", "ragged", "ragged-split", "columns-swept", "columns-split"],
+    ids=["held", "swept", "split", "ragged", "ragged-swept", "odd-split", "columns-swept", "columns-merged"],
 )
 def forced(request, device):
     """Small logits whose rows lie along the last axis, and a softmax that runs them as large ones would be."""
@@ -139,7 +140,7 @@ def views(draw, shape):
 @given(st.data())
 def test_any_axes_of_any_views(device, data):
     shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 8, 12]), max_size=3))
-    shape.insert(data.draw(st.integers(0, len(shape))), data.draw(st.sampled_from([4, 7, 261][: 5 - len(shape)])))
+    shape.insert(data.draw(st.integers(0, len(shape))), data.draw(st.sampled_from([4, 7, 517][: 5 - len(shape)])))
     dims = data.draw(st.lists(st.integers(-len(shape), -1), min_size=1, unique=True))
     options = {"device": device, "dtype": data.draw(st.sampled_from(FLOATS))}
     alpha, beta = data.draw(st.sampled_from([(1.0, 0.0), (-2.5, 0.0), (3, -0.25)]))
@@ -157,9 +158,9 @@ def test_any_axes_of_any_views(device, data):
 
 
 def test_ragged_rows_leave_the_gaps_between_them(device):
-    x, whole = logits(9, 301, device=device)[:, :290], torch.full((9, 301), 7, dtype=torch.bfloat16, device=device)
-    assert_rounded(ck_moe.softmax(x, out=whole[:, :290]), reference.softmax(x))
-    assert (whole[:, 290:] == 7).all()
+    x, whole = logits(9, 601, device=device)[:, :590], torch.full((9, 601), 7, dtype=torch.bfloat16, device=device)
+    assert_rounded(ck_moe.softmax(x, out=whole[:, :590]), reference.softmax(x))
+    assert (whole[:, 590:] == 7).all()
 
 
 @pytest.mark.parametrize("dim", [0, 1])
