@@ -12,6 +12,7 @@ from ck_moe.flat_weights import FlatWeights
 from ck_moe.launch import dense_or_none, describe, launch
 from ck_moe.list_flatmm_kernel import flatmm_list_kernel
 from ck_moe.list_outputs import allocate_outputs, output_starts
+from ck_moe.list_repack import repacked
 from ck_moe.list_tiles import as_operand
 from ck_moe.list_upload import offset_from, upload
 from ck_moe.opaque import opaque
@@ -70,7 +71,7 @@ def _flatmm_list(
     """`optionals` has each group's in turn, in the kernel's order. Groups that have the same ones share a launch."""
     starts, each = output_starts([(len(rows), n) for rows, n in zip(a, widths, strict=True)]), len(optionals) // len(a)
     own = [[dense_or_none(tensor) for tensor in optionals[i * each : (i + 1) * each]] for i in range(len(a))]
-    kinds = defaultdict(list)
+    a, kinds = repacked(a), defaultdict(list)
     for i in sorted(range(len(a)), key=lambda i: -a[i].shape[1]):
         if len(a[i]):
             kinds[tuple(None if tensor is None else tensor.dtype for tensor in own[i])].append(i)
@@ -84,6 +85,6 @@ def _flatmm_list(
             operands = offset_from(a[0], a[i]), *a[i].stride(), offset_from(weights[0], weights[i]), 1, plan.depth
             extras = (offset_from(base, tensor) for base, tensor in zip(bases, own[i], strict=True))
             rows.append((m, n, k, *operands, starts[i], n, 1, *extras))
-        grid = (min(plan.tiles(rows), device.processors * plan.blocks),)
+        grid = plan.grid(device, plan.tiles(rows))
         arguments = upload(rows, out.device), len(rows), as_operand(a[0]), as_operand(weights[0]), out, *bases, plan
         launch(flatmm_list_kernel, grid, out.device, *arguments, num_warps=plan.warps, maxnreg=plan.registers)

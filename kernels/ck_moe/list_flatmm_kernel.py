@@ -1,7 +1,7 @@
 """The kernel of `flatmm_list`. It walks a problem list as `list_portable.py` does.
 
-In its list, b is the first panel of the weights. After the usual fields come the offsets of the optional inputs: the
-weights' block scales, a's panel scales, and then those of `Extras`.
+In its list, a is `repacked`, and b is the first panel of the weights. After the usual fields come the offsets of
+the optional inputs: the weights' block scales, a's panel scales, and then those of `Extras`.
 """
 
 import triton
@@ -10,7 +10,7 @@ import triton.language as tl
 from ck_moe.flat_epilogue import Extras, finish_flat
 from ck_moe.layout import swap_digits
 from ck_moe.list_plans import FIELDS
-from ck_moe.list_problems import Gemm, Listing, Matrix, count_pieces, from_corner, is_whole_vectors, load_gemm, moved
+from ck_moe.list_problems import Gemm, Listing, Matrix, count_pieces, from_corner, load_gemm, moved
 from ck_moe.list_tiles import load_operand, load_tile, store_result
 from ck_moe.list_walk import SCANNED, find_work, first_leap, locate_tile, next_leap
 from ck_moe.primitives import dot, start_next_kernel, wait_for_inputs
@@ -19,14 +19,12 @@ _FIRST_OPTIONAL = tl.constexpr(FIELDS)
 
 
 @triton.jit
-def _multiply(
-    gemm: Gemm, scales: tl.tuple, row: tl.tensor, column: tl.tensor, PLAN: tl.constexpr, VECTORS: tl.constexpr
-) -> tl.tensor:
+def _multiply(gemm: Gemm, scales: tl.tuple, row: tl.tensor, column: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     rows, columns = row + tl.arange(0, PLAN.rows)[:, None], column + tl.arange(0, PLAN.columns)
     padded, panels = (gemm.n + 31) // 32 * 32, tl.cdiv(gemm.k, PLAN.depth)
     total = tl.zeros((PLAN.rows, PLAN.columns), tl.float32)
-    for panel in tl.range(panels, num_stages=PLAN.stages if VECTORS else 1):
-        a = load_operand(gemm.a, (row, panel * PLAN.depth), (PLAN.rows, PLAN.depth), False, VECTORS)
+    for panel in tl.range(panels, num_stages=PLAN.stages):
+        a = load_operand(gemm.a, (row, panel * PLAN.depth), (PLAN.rows, PLAN.depth), False, True)
         # Panels are padded with zeros, so any width that masks nothing will do.
         stored = Matrix(gemm.b.start + panel * padded * PLAN.depth, padded, panels * PLAN.depth, PLAN.depth, 1)
         w = load_tile(stored, swap_digits(columns)[:, None], tl.arange(0, PLAN.depth)[None, :], True).T
@@ -68,10 +66,7 @@ def flatmm_list_kernel(
             None if block_scales is None else moved(block_scales, offsets),
             None if panel_scales is None else moved(panel_scales, offsets + 1),
         )
-        if is_whole_vectors(gemm.a):
-            total = _multiply(gemm, scales, row, column, PLAN, True)
-        else:
-            total = _multiply(gemm, scales, row, column, PLAN, False)
+        total = _multiply(gemm, scales, row, column, PLAN)
         extras = Extras(
             None if row_scales is None else moved(row_scales, offsets + 2),
             None if column_scales is None else moved(column_scales, offsets + 3),

@@ -10,20 +10,20 @@ import torch
 import triton
 
 from ck_moe import list_hopper, list_plans
-from ck_moe.launch import Device, describe, launch
+from ck_moe.launch import describe, launch
 from ck_moe.list_plans import ListPlan, Operands, Sizes
 from ck_moe.list_portable import portable_kernel, sum_parts_kernel
-from ck_moe.list_problems import VECTOR_BYTES
+from ck_moe.list_repack import is_column_major, repacked
 from ck_moe.list_tiles import as_operand
 from ck_moe.list_upload import offset_from, upload
 
 
 class Batch(NamedTuple):
-    """The rows of a problem list that one launch walks. The count of tiles is None if only the GPU knows it."""
+    """The rows of a problem list that one launch walks. Its work is None if only the GPU can count it."""
 
     problems: torch.Tensor
     plan: ListPlan
-    tiles: int | None
+    work: int | None
 
 
 def run_matrices(
@@ -31,27 +31,33 @@ def run_matrices(
 ) -> None:
     """Each product goes to `out` from its start on, row-major. Groups with the same layouts share a launch."""
     device, itemsize = describe(out.device), a[0].itemsize
-    kinds: dict[tuple[bool, bool, bool], list[tuple[int, ...]]] = defaultdict(list)
-    for left, right, start in zip(a, b, starts, strict=True):
-        (m, k), n = left.shape, right.shape[1]
-        if m and n:
-            a_place, a_transposed, a_suits_tma = _place(left, a[0])
-            b_place, b_transposed, b_suits_tma = _place(right, b[0])
-            suits_tma = a_suits_tma and b_suits_tma and k > 0
-            kinds[a_transposed, b_transposed, suits_tma].append((m, n, k, *a_place, *b_place, start, n, 1))
-    if not kinds:
-        return
     # The longest tiles go first, so that the blocks finish together.
-    rows = [row for kind in kinds.values() for row in sorted(kind, key=lambda row: -row[2])]
-    problems = upload(rows, out.device)
+    groups = sorted((i for i in range(len(a)) if len(a[i]) and b[i].shape[1]), key=lambda i: -len(b[i]))
+    if not groups:
+        return
+    given = [matrix for i in groups for matrix in (a[i], b[i])]
+    # Tensor cores read fp8 only along K.
+    transposed = [False, True] * len(groups) if itemsize == 1 else [is_column_major(matrix) for matrix in given]
+    stored = repacked([matrix.T if flag else matrix for matrix, flag in zip(given, transposed, strict=True)])
+    places = [
+        (offset_from(a[0], matrix), *matrix.stride()[:: -1 if flag else 1])
+        for matrix, flag in zip(stored, transposed, strict=True)
+    ]
+    kinds: dict[tuple[Operands, bool], list[Sizes]] = defaultdict(list)
+    for at, i in enumerate(groups):
+        (m, k), n = a[i].shape, b[i].shape[1]
+        operands = Operands(itemsize, transposed[2 * at], transposed[2 * at + 1])
+        kinds[operands, k > 0].append((m, n, k, *places[2 * at], *places[2 * at + 1], starts[i], n, 1))
+
+    rows = [row for kind in kinds.values() for row in kind]
+    problems, parts = upload(rows, out.device), parts or list_plans.choose_parts(rows, device)
     batches, first = [], 0
-    for (a_transposed, b_transposed, suits_tma), kind in kinds.items():
-        operands = Operands(itemsize, a_transposed, b_transposed)
-        plan = list_plans.fitted(list_plans.choose_tiles(kind, device, operands, suits_tma), device, operands)
-        batches.append(Batch(problems[first : first + len(kind)], plan, plan.tiles(kind)))
+    for (operands, has_depth), kind in kinds.items():
+        plan = list_plans.choose_tiles(kind, device, operands) if has_depth else list_plans.SMALL  # TMA needs a K
+        plan = replace(list_plans.fitted(plan, device, operands), repacked=plan.takes == "all")
+        batches.append(Batch(problems[first : first + len(kind)], plan, plan.tiles(kind) * parts))
         first += len(kind)
-    summing = Batch(problems, list_plans.SUM, list_plans.SUM.tiles(rows))
-    _run(batches, summing, a[0], b[0], out, parts or list_plans.choose_parts(rows, device))
+    _run(batches, Batch(problems, list_plans.SUM, list_plans.SUM.tiles(rows)), a[0], a[0], out, parts)
 
 
 def run_listed(
@@ -64,25 +70,11 @@ def run_listed(
     parts: int,
 ) -> None:
     device, operands = describe(out.device), Operands(a.itemsize, *column_major)
-    plans = [list_plans.choose_tiles([expected] * len(problems), device, operands, suits_tma=True)]
+    plans = [list_plans.choose_tiles([expected] * len(problems), device, operands)]
     if plans[0].takes == "tma":
         plans.append(replace(list_plans.SMALL, takes="rest"))
     batches = [Batch(problems, list_plans.fitted(plan, device, operands), None) for plan in plans]
     _run(batches, Batch(problems, list_plans.SUM, None), a, b, out, parts)
-
-
-def _place(matrix: torch.Tensor, base: torch.Tensor) -> tuple[tuple[int, ...], bool, bool]:
-    """A matrix's fields in the list, whether it is nearer to column-major, and whether the Hopper kernel takes it."""
-    strides, address, itemsize = matrix.stride(), matrix.data_ptr(), matrix.itemsize
-    transposed = strides[1] != 1 and strides[0] < strides[1]
-    aligned = strides[not transposed] == 1 and (address | strides[transposed] * itemsize) % VECTOR_BYTES.value == 0
-    suits_tma = aligned and strides[transposed] >= matrix.shape[not transposed]
-    return (offset_from(base, matrix), *strides), transposed, suits_tma
-
-
-def _grid(batch: Batch, device: Device, parts: int) -> tuple[int]:
-    resident = device.processors * batch.plan.blocks
-    return (resident if batch.tiles is None else min(resident, batch.tiles * parts),)
 
 
 def _run(
@@ -93,7 +85,7 @@ def _run(
     sums = out if parts == 1 else out.new_empty(parts, out.numel(), dtype=torch.float32)
     for batch in batches:
         arguments = batch.problems, len(batch.problems), a, b, sums, parts, out.numel(), batch.plan
-        grid, warps = _grid(batch, device, parts), batch.plan.warps
+        grid, warps = batch.plan.grid(device, batch.work), batch.plan.warps
         if batch.plan.takes == "tma":
             # Triton asks an allocator for room for descriptors. In a copied context, the caller's own stays set.
             context = contextvars.copy_context()
@@ -104,4 +96,5 @@ def _run(
             launch(portable_kernel, grid, out.device, *arguments, num_warps=warps, maxnreg=batch.plan.registers)
     if parts > 1:
         totals = summing.problems, len(summing.problems), sums, out, parts, out.numel(), summing.plan
-        launch(sum_parts_kernel, _grid(summing, device, 1), out.device, *totals, num_warps=summing.plan.warps)
+        grid = summing.plan.grid(device, summing.work)
+        launch(sum_parts_kernel, grid, out.device, *totals, num_warps=summing.plan.warps)

@@ -23,6 +23,7 @@ class ListPlan(CompileTime):
     takes: str = "all"  # or "tma", for the Hopper kernel, which takes what TMA can read; or "rest", what it leaves
     a_transposed: bool = False
     b_transposed: bool = False
+    repacked: bool = False  # whether all operands come from `repacked`
     fields: int = FIELDS
 
     @property
@@ -33,6 +34,11 @@ class ListPlan(CompileTime):
     def tiles(self, sizes: Sequence[Sizes]) -> int:
         return sum(-(-m // self.rows) * -(-n // self.columns) for m, n, *_ in sizes)
 
+    def grid(self, device: Device, work: int | None) -> tuple[int]:
+        """`work` is None if only the GPU knows it."""
+        resident = device.processors * self.blocks
+        return (resident if work is None else min(resident, work),)
+
 
 class Operands(NamedTuple):
     itemsize: int
@@ -40,10 +46,11 @@ class Operands(NamedTuple):
     b_transposed: bool
 
 
-SMALL = ListPlan(64, 64, 64, stages=4, warps=4, blocks=3)
+SMALL = ListPlan(64, 64, 64, stages=3, warps=4, blocks=4)
 LARGE = ListPlan(128, 128, 64, stages=3, warps=8, blocks=2)
-HOPPER = ListPlan(128, 256, 64, stages=4, warps=4, blocks=1, band=16, takes="tma")
-SUM = ListPlan(4, 128, 0, stages=1, warps=4, blocks=8, band=1)
+HOPPER = ListPlan(128, 256, 64, stages=4, warps=4, blocks=1, takes="tma")
+SUM = ListPlan(2, 128, 0, stages=1, warps=4, blocks=4, band=1)
+REPACK = ListPlan(64, 64, 0, stages=1, warps=4, blocks=4, band=1)
 
 _LEAST_PART_DEPTH = 512
 _MOST_PARTS = 64
@@ -58,9 +65,9 @@ def is_filled(plan: ListPlan, sizes: Sequence[Sizes], device: Device) -> bool:
     )
 
 
-def choose_tiles(sizes: Sequence[Sizes], device: Device, operands: Operands, suits_tma: bool) -> ListPlan:
+def choose_tiles(sizes: Sequence[Sizes], device: Device, operands: Operands) -> ListPlan:
     suits_wgmma = operands.itemsize == 2 or (operands.b_transposed and not operands.a_transposed)  # fp8 runs along K
-    if suits_tma and suits_wgmma and device.is_hopper and is_filled(HOPPER, sizes, device):
+    if suits_wgmma and device.is_hopper and is_filled(HOPPER, sizes, device):
         return HOPPER
     return LARGE if is_filled(LARGE, sizes, device) else SMALL
 
@@ -73,9 +80,11 @@ def choose_parts(sizes: Sequence[Sizes], device: Device) -> int:
 
 
 def fitted(plan: ListPlan, device: Device, operands: Operands) -> ListPlan:
-    """A step covers the same bytes in any dtype. fp8 is added into fp32 after each, so one may not pass 128."""
-    stages = min(plan.stages, device.shared_memory // ((plan.rows + plan.columns) * plan.depth * 2))
-    depth = min(128, plan.depth * 2 // operands.itemsize)
-    return replace(
-        plan, depth=depth, stages=stages, a_transposed=operands.a_transposed, b_transposed=operands.b_transposed
-    )
+    plan = replace(plan, a_transposed=operands.a_transposed, b_transposed=operands.b_transposed)
+    if operands.itemsize == 1:
+        # A step covers the same bytes. Its product is added into fp32 after it, which takes more registers.
+        plan = replace(plan, depth=2 * plan.depth)
+        if plan.blocks > 1:
+            plan = replace(plan, blocks=plan.blocks - 1, stages=plan.stages + 1)
+    room = device.shared_memory // ((plan.rows + plan.columns) * plan.depth * operands.itemsize)
+    return replace(plan, stages=min(plan.stages, room))

@@ -18,6 +18,7 @@ from ck_moe.list_tiles import load_operand, store_result
 from ck_moe.list_walk import SCANNED, find_work, first_leap, locate_tile, next_leap
 from ck_moe.primitives import dot, start_next_kernel, wait_for_inputs
 
+_PARTS_IN_FLIGHT = tl.constexpr(16)
 _UNALIGNED_DEPTH = tl.constexpr(32)  # each element then has an address of its own, which takes registers
 
 
@@ -57,7 +58,9 @@ def portable_kernel(
         gemm = load_gemm(listing, group, PLAN)
         part, row, column = locate_tile(piece, gemm.m, gemm.n, PLAN)
         depths = depth_range(gemm.k, part, parts, PLAN)
-        if is_whole_vectors(gemm.a) & is_whole_vectors(gemm.b):
+        if PLAN.repacked:
+            total = _multiply(gemm, row, column, depths, PLAN, True)
+        elif is_whole_vectors(gemm.a) & is_whole_vectors(gemm.b):
             total = _multiply(gemm, row, column, depths, PLAN, True)
         else:
             total = _multiply(gemm, row, column, depths, PLAN, False)
@@ -90,8 +93,9 @@ def sum_parts_kernel(
         _, row, column = locate_tile(piece, gemm.m, gemm.n, PLAN)
         pointers, inside = elements(from_corner(load_gemm(sources, group, PLAN).out, row, column), down, across, False)
         total = tl.zeros((PLAN.rows, PLAN.columns), tl.float32)
-        for _part in tl.range(parts, loop_unroll_factor=4):
-            total += tl.load(pointers, inside, 0.0)
-            pointers += part_stride
+        for first in range(0, parts, _PARTS_IN_FLIGHT):
+            for part in tl.static_range(_PARTS_IN_FLIGHT):
+                total += tl.load(pointers, inside & (first + part < parts), 0.0)
+                pointers += part_stride
         store_result(from_corner(gemm.out, row, column), total)
         group, piece = find_work(targets, group, piece + tl.num_programs(0), lane, count_pieces, PLAN)

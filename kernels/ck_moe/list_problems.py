@@ -131,11 +131,11 @@ def part_of_output(listing: Listing, out: Matrix, part: tl.tensor) -> Matrix:
 
 @triton.jit
 def elements(matrix: Matrix, row: tl.tensor, column: tl.tensor, VECTORS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers and their mask. VECTORS promises `is_whole_vectors`."""
+    """Pointers and their mask. VECTORS promises `is_whole_vectors`, or rows that `repacked` has padded."""
     if VECTORS:
         WIDTH: tl.constexpr = VECTOR_BYTES // _itemsize(matrix.start.dtype)
         pointers = tl.multiple_of(matrix.start + row * matrix.row_stride + column, (1, VECTOR_BYTES))
-        columns = tl.multiple_of(matrix.columns & -WIDTH, WIDTH)  # a hint holds only on a value made here
+        columns = tl.multiple_of(matrix.columns + WIDTH - 1 & -WIDTH, WIDTH)  # a hint holds only on a value made here
     else:
         pointers = matrix.start + (row * matrix.row_stride + column * matrix.column_stride)
         columns = matrix.columns

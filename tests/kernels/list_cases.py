@@ -14,13 +14,12 @@ BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 LAYOUTS = ("rr", "rc", "cr", "cc")  # of a and b: row-major or column-major
 PLANS = [
     pytest.param(list_plans.SMALL, id="small"),
-    pytest.param(list_plans.LARGE, id="large"),
+    pytest.param(list_plans.LARGE, id="large", marks=pytest.mark.gpu),
     pytest.param(list_plans.HOPPER, id="hopper", marks=ON_HOPPER),
 ]
 
 
 def forced(plan):
-    """Groups that the Hopper kernel cannot take get the small tiles."""
     return mock.patch.object(list_plans, "is_filled", lambda each, *_: each == plan)
 
 

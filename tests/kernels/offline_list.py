@@ -1,7 +1,6 @@
-"""Compiles the kernels over problem lists with no GPU: `python -m tests.kernels.offline_list ARCH` prints JSON."""
+"""Compiles the kernels over problem lists with no GPU: `python -m tests.kernels.offline_list` prints JSON."""
 
 import json
-import sys
 
 import torch
 import triton
@@ -33,14 +32,14 @@ def compiled(device, calls):
 
 
 def first_calls():
-    gemm(2, 64, split_k=2)
-    gemm(2, 4096, transposed=(True, False))
+    gemm(2, 63, split_k=2)
+    ck_moe.grouped_gemm_persistent(meta(64), meta(64), meta(4096, 4096), meta(2, 12, dtype=torch.int64))
     gemm(2, 4096, FP8)
     flatmm(FP8)
 
 
 def calls_of_other_sizes():
-    for groups, side in ((1, 16), (3, 17)):
+    for groups, side in ((1, 16), (2, 17)):
         gemm(groups, side, split_k=side)
         flatmm(FP8, groups, side)
         gemm(groups, 8192 + 16 * side, FP8)
@@ -52,9 +51,16 @@ def summary(name, binary):
     return {"name": name, "shared": binary.metadata.shared, "wide_loads": wide_loads}
 
 
-if __name__ == "__main__":
-    target, device = TARGETS[sys.argv[1]]
-    triton.runtime.driver.set_active(CompileOnlyDriver(target))
+def report(arch):
+    target, device = TARGETS[arch]
+    driver = CompileOnlyDriver(target)
+    driver.get_current_device = lambda: list(TARGETS).index(arch)  # Triton keeps a target for each device
+    triton.runtime.driver.set_active(driver)
     first, later = compiled(device, first_calls), compiled(device, calls_of_other_sizes)
+    assert all(binary.metadata.target == target for _, binary in first.values())
     recompiled = [name for key, (name, _) in later.items() if key not in first]
-    print(json.dumps({"kernels": [summary(*each) for each in first.values()], "recompiled": recompiled}))
+    return {"kernels": [summary(*each) for each in first.values()], "recompiled": recompiled}
+
+
+if __name__ == "__main__":
+    print(json.dumps({arch: report(arch) for arch in TARGETS}))

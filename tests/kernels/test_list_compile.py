@@ -11,20 +11,29 @@ from tests.kernels.offline import TARGETS
 from tests.kernels.test_compile import ROOT
 
 GEMMS = {"ck_moe.list_portable.portable_kernel", "ck_moe.list_flatmm_kernel.flatmm_list_kernel"}
-HELPERS = {"ck_moe.list_upload._upload_kernel", "ck_moe.list_portable.sum_parts_kernel"}
+HELPERS = {
+    "ck_moe.list_upload._upload_kernel",
+    "ck_moe.list_portable.sum_parts_kernel",
+    "ck_moe.list_repack._repack_kernel",
+}
 
 
-@pytest.mark.parametrize("arch", TARGETS)
-def test_kernels_fit_load_16_bytes_at_a_time_and_serve_other_sizes(arch):
-    command = [sys.executable, "-m", "tests.kernels.offline_list", arch]
+def compile_offline():
+    command = [sys.executable, "-m", "tests.kernels.offline_list"]
     result = subprocess.run(
         command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr[-4000:]
-    report = json.loads(result.stdout)
-    hopper = {"ck_moe.list_hopper.hopper_kernel"} if arch == "sm90" else set()
-    assert {kernel["name"] for kernel in report["kernels"]} == GEMMS | HELPERS | hopper
-    for kernel in report["kernels"]:
-        assert kernel["shared"] <= TARGETS[arch][1].shared_memory, kernel
-        assert kernel["wide_loads"] or kernel["name"] in HELPERS, kernel
-    assert report["recompiled"] == []
+    return json.loads(result.stdout)
+
+
+def test_kernels_fit_load_16_bytes_at_a_time_and_serve_other_sizes():
+    reports = compile_offline()
+    for arch, (_, device) in TARGETS.items():
+        report = reports[arch]
+        hopper = {"ck_moe.list_hopper.hopper_kernel"} if arch == "sm90" else set()
+        assert {kernel["name"] for kernel in report["kernels"]} == GEMMS | HELPERS | hopper
+        for kernel in report["kernels"]:
+            assert kernel["shared"] <= device.shared_memory, (arch, kernel)
+            assert kernel["wide_loads"] or kernel["name"] in HELPERS, (arch, kernel)
+        assert report["recompiled"] == [], arch

@@ -76,7 +76,7 @@ def test_any_sizes_strides_and_mix_of_optional_inputs(device, drawn):
 
 
 def test_groups_with_the_same_inputs_share_one_launch(device):
-    groups = Groups(device, FP8, SIZES, [{"scales": "lines"}] * len(SIZES))
+    groups = Groups(device, FP8, [(3, 37, 48), (70, 5, 272)], [{"scales": "lines"}] * 2)
     with recording(describe(device)) as launches:
         groups.run()
     assert [each.kernel.__name__ for each in launches] == ["_upload_kernel", "flatmm_list_kernel"]

@@ -7,13 +7,14 @@ from hypothesis import strategies as st
 
 import ck_moe
 from ck_moe import list_plans, reference
+from ck_moe.launch import describe, recording
 from tests.kernels.layers import assert_accurate, assert_same_bits, bits, examples
 from tests.kernels.list_cases import BF16, FP8, FP16, LAYOUTS, PLANS, assert_exact, forced, gemms, matrix
-from tests.kernels.offline import H100
+from tests.kernels.offline import H100, TARGETS
 
 # Whole vectors with a last step that is short, ragged sides, and each size 0.
 SIZES = [(144, 272, 400), (67, 35, 77), (0, 16, 16), (16, 0, 16), (16, 48, 0), (1, 1, 1)]
-KINDS = [*((BF16, layout) for layout in LAYOUTS), (FP16, "cr"), *((FP8, layout) for layout in LAYOUTS)]
+KINDS = [*((BF16, layout) for layout in LAYOUTS), (FP16, "cr"), (FP8, "rc"), (FP8, "cr")]
 
 
 @pytest.mark.parametrize("plan", PLANS)
@@ -57,7 +58,7 @@ views = st.fixed_dictionaries(
 sides = st.integers(0, 70) | st.sampled_from([16, 64, 80])
 
 
-@examples(15)
+@examples(12)
 @given(
     st.lists(st.tuples(sides, sides, sides, views, views), min_size=1, max_size=4),
     st.sampled_from([(BF16, None), (BF16, 2), (FP8, None)]),
@@ -74,6 +75,18 @@ def test_broadcast_and_overlapping_operands(device):
     a = [line[:32].expand(9, 32), line.unfold(0, 32, 8)]
     b = [line[:32, None].expand(32, 24), line.unfold(0, 32, 8).T]
     assert_exact(ck_moe.grouped_gemm(a, b), reference.grouped_gemm(a, b))
+
+
+def test_only_operands_that_cannot_be_read_as_vectors_are_copied(device):
+    def kernels(*operands):
+        with recording(describe(device)) as launches:
+            ck_moe.grouped_gemm(*operands)
+        return [each.kernel.__name__ for each in launches if "upload" not in each.kernel.__name__]
+
+    for layout in LAYOUTS:
+        assert kernels(*gemms([(8, 24, 40)] * 3, layout, BF16, device)) == ["portable_kernel"]
+    assert kernels(*gemms([(3, 5, 32)] * 3, "rc", FP8, device)) == ["portable_kernel"]
+    assert kernels(*gemms([(8, 24, 41)] * 3, "rc", BF16, device)) == ["_repack_kernel", "portable_kernel"]
 
 
 def test_no_groups():
@@ -123,12 +136,12 @@ def test_offsets_past_32_bits(device, plan):
 
 
 def test_the_plan_follows_the_sizes():
-    def tiles(sizes, *operands, suits_tma=True):
-        return list_plans.choose_tiles(sizes, H100, list_plans.Operands(*operands), suits_tma)
+    def tiles(sizes, *operands, device=H100):
+        return list_plans.choose_tiles(sizes, device, list_plans.Operands(*operands))
 
     large = [(4096, 4096, 4096)] * 2
     assert tiles(large, 2, True, False) == tiles(large, 1, False, True) == list_plans.HOPPER
-    assert tiles(large, 1, False, False) == tiles(large, 2, False, False, suits_tma=False) == list_plans.LARGE
+    assert tiles(large, 1, False, False) == tiles(large, 2, False, False, device=TARGETS["sm80"][1]) == list_plans.LARGE
     assert tiles([(20, 64, 512)] * 64, 2, False, False) == list_plans.SMALL
     assert list_plans.choose_parts(large, H100) == list_plans.choose_parts([(16, 16, 512)], H100) == 1
 

@@ -54,6 +54,15 @@ def test_work_is_found_among_many_empty_groups(device, plan, live):
         assert_exact([run(*arguments)], [expected])
 
 
+@pytest.mark.parametrize("plan", [PLANS[0], PLANS[-1]])
+@pytest.mark.parametrize("dtype", [BF16, FP8], ids=str)
+def test_other_layouts_can_be_the_fast_ones(device, plan, dtype):
+    arguments = *buffers(device, dtype), torch.tensor([PROBLEMS[1], [48, 32, 37, *PROBLEMS[5][3:]]], device=device)
+    expected = reference.grouped_gemm_persistent(*arguments)
+    with forced(plan):
+        assert_exact([ck_moe.grouped_gemm_persistent(*arguments, column_major=(True, False))], [expected])
+
+
 def test_an_empty_list_writes_nothing(device):
     out = run(*buffers(device), torch.zeros(0, 12, dtype=torch.int64, device=device))
     assert out.eq(0.5).all()
