@@ -94,13 +94,20 @@ def summarize_spans_kernel(
     _store_summary(summaries, row, live, _summarize((x_starts, reduced_sizes, x_reduced), first, stop, limit, T))
 
 
-@triton.jit(do_not_specialize=["spans"])
-def merge_spans_kernel(summaries: tl.tensor, spans: tl.tensor, merged: tl.tensor, MOST_SPANS: tl.constexpr) -> None:
-    """A block for each row, where there are too many summaries for every block to merge its own."""
+@triton.jit(do_not_specialize=["rows", "spans"])
+def merge_spans_kernel(
+    summaries: tl.tensor,
+    rows: tl.tensor,
+    spans: tl.tensor,
+    merged: tl.tensor,
+    ROWS: tl.constexpr,
+    MOST_SPANS: tl.constexpr,
+) -> None:
+    """Leaves one summary for each row, where there are too many for every block to merge them itself."""
     wait_for_inputs()
     start_next_kernel()
-    row = tl.full((1, 1), tl.program_id(0), tl.int32)
-    _store_summary(merged, row, None, _merge_summaries(summaries, row, True, spans, MOST_SPANS))
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    _store_summary(merged, row, row < rows, _merge_summaries(summaries, row, row < rows, spans, MOST_SPANS))
 
 
 @triton.jit(do_not_specialize=["rows", "length"])

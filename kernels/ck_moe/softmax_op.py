@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 
 import torch
-from triton import next_power_of_2
+from triton import cdiv, next_power_of_2
 
 from ck_moe.launch import FLOATS, Device, describe, launch
 from ck_moe.opaque import opaque
@@ -99,6 +99,16 @@ def _softmax(x: torch.Tensor, dims: list[int], alpha: float, beta: float, out: t
     launch_softmax(x, out, rows, plan, alpha, beta)
 
 
+def _merged(summaries: torch.Tensor) -> torch.Tensor:
+    rows, spans, _ = summaries.shape
+    merged, most_spans = summaries.new_empty((rows, 1, 2)), next_power_of_2(spans)
+    together = max(1, 256 // most_spans)
+    launch(
+        merge_spans_kernel, (cdiv(rows, together),), merged.device, summaries, rows, spans, merged, together, most_spans
+    )
+    return merged
+
+
 def launch_softmax(
     x: torch.Tensor, out: torch.Tensor, rows: Rows, plan: SoftmaxPlan, alpha: float, beta: float
 ) -> None:
@@ -108,8 +118,7 @@ def launch_softmax(
     if spans > 1:
         summaries = x.new_empty((kept.elements, spans, 2), dtype=torch.float32)
         launch(summarize_spans_kernel, grid, x.device, *source, summaries, tiling, num_warps=warps)
-    if spans > tiling.merged_spans:
-        each_span, summaries = summaries, x.new_empty((kept.elements, 1, 2), dtype=torch.float32)
-        launch(merge_spans_kernel, (kept.elements,), x.device, each_span, spans, summaries, next_power_of_2(spans))
+        if spans > tiling.merged_spans:
+            summaries = _merged(summaries)
     target = out, kept.out_strides, reduced.out_strides, alpha, beta or None
     launch(softmax_kernel, grid, x.device, *source, summaries, tiling, *target, num_warps=warps, maxnreg=registers)

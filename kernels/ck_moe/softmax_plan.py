@@ -11,8 +11,10 @@ from ck_moe.softmax_axes import Rows
 
 VECTOR_BYTES = 16
 _SECTOR_BYTES = 32  # the least that memory delivers
-_SMALLEST_TILE = 1024  # with fewer elements, starting the blocks takes longer than their loads
-_SHORTEST_RAGGED = 513
+_BLOCK_BYTES = 1800  # an H100 starts a block every 1.2 ns, so one that reads less leaves memory idle
+_SMALLEST_TILE = 1024
+_PAIRED_TILE = 16384  # two such blocks fit on a multiprocessor, and one computes while the other waits
+_LARGEST_TILE = 32768
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ def choose_access(rows: Rows, itemsize: int, aligned: bool) -> Access:
     """`aligned` says that both tensors start at a multiple of VECTOR_BYTES."""
     widest = VECTOR_BYTES // itemsize if aligned else 1
     vector = rows.vector(widest)
-    ragged = vector < widest and rows.reduced.elements >= _SHORTEST_RAGGED and rows.misaligned_alike(widest)
+    ragged = vector < widest and rows.reduced.elements * itemsize >= _BLOCK_BYTES and rows.misaligned_alike(widest)
     return Access(widest if ragged else vector, ragged)
 
 
@@ -67,54 +69,66 @@ def _clamp(value: int, least: int, most: int) -> int:
     return max(least, min(value, most))
 
 
-def _held_rows(rows: Rows, access: Access, device: Device) -> Cut:
+def _held(together: int, columns: int, wanted: int, most: int) -> Cut:
+    """Each thread gets `wanted` elements, or up to `most` if that keeps the block at 8 warps."""
+    lane = together * columns // 32
+    return Cut(together, columns, columns, max(_clamp(lane // wanted, 1, 8), lane // most))
+
+
+def _held_rows(rows: Rows, access: Access, itemsize: int, device: Device) -> Cut:
     """Whole rows in registers. The less work there is, the more threads share it."""
-    count, columns = rows.kept.elements, next_power_of_2(rows.reduced.elements)
+    count, length = rows.kept.elements, rows.reduced.elements
+    columns = next_power_of_2(length)
     load = count * columns // device.processors
     per_thread = 8 if load <= 4096 else 16 if load <= 65536 else 32
-    together = 1 if access.ragged else _clamp(_SMALLEST_TILE // columns, 1, next_power_of_2(count))
+    together = 1 if access.ragged else _SMALLEST_TILE // columns
+    if per_thread == 32:
+        together = max(together, next_power_of_2(cdiv(_BLOCK_BYTES, length * itemsize)))
+    together = _clamp(together, 1, next_power_of_2(count))
     if columns <= 32 * access.vector:  # no row is shared between warps, so more of them cost nothing
-        per_thread = 8 if access.vector < 8 else min(per_thread, 16)
+        per_thread = max(8, together * columns // 128)
     return _held(together, columns, per_thread, 32)
 
 
 def _held_strips(rows: Rows, access: Access, itemsize: int, largest: int, device: Device) -> Cut:
     """Neighbouring rows together, so that loads coalesce. Reducing across warps is dear here, so there are few."""
     count, columns = rows.kept.elements, next_power_of_2(rows.reduced.elements)
-    plenty = count * columns >= device.processors * 16384
-    together = max((64 if plenty else _SECTOR_BYTES) // itemsize, (4096 if plenty else _SMALLEST_TILE) // columns)
-    together = min(together, largest // columns, next_power_of_2(count))
+    plenty = count * columns >= device.processors * _PAIRED_TILE
+    width, tile = (2 * _SECTOR_BYTES, 4 * _SMALLEST_TILE) if plenty else (_SECTOR_BYTES, _SMALLEST_TILE)
+    together = min(max(width // itemsize, tile // columns), largest // columns, next_power_of_2(count))
     most = 64 if access.vector > 1 else 32
     return _held(together, columns, most if plenty else 16, most)
 
 
-def _held(together: int, columns: int, wanted: int, most: int) -> Cut:
-    """Each thread gets `wanted` elements, or up to `most` if that keeps the block at 8 warps."""
-    warps = together * columns // 32
-    return Cut(together, columns, columns, max(_clamp(warps // wanted, 1, 8), warps // most))
+def _swept(together: int, tile: int, warps: int, spans: int = 1) -> Cut:
+    return Cut(together, tile // together, tile // together, warps, spans)
 
 
-def _swept(rows: Rows, access: Access, itemsize: int, device: Device) -> Cut:
-    count, length = rows.kept.elements, rows.reduced.elements
-    if not rows.interleaved and count >= device.processors // 3:
-        # Two blocks on a multiprocessor overlap their phases, but only short rows then stay in cache.
-        paired = length * itemsize <= 2**17 and count >= 2 * device.processors
-        tile = 16384 if paired or access.vector == 1 else 32768
-        return Cut(1, tile, tile, 16)
-    together = min(min(256 // itemsize, 32 * access.vector), next_power_of_2(count)) if rows.interleaved else 1
-    warps = 8 if count * length >= device.processors * 16384 else 4
-    step = max(1, warps * 32 * (4 * warps) // together)
-    return Cut(together, step, step, warps, max(1, 4 * device.processors // cdiv(count, together)))
+def _split(rows: Rows, access: Access, itemsize: int, device: Device) -> Cut:
+    """Blocks share rows, until each multiprocessor has four."""
+    count, together, warps = rows.kept.elements, 1, 4
+    if rows.interleaved:
+        together, warps = min(8 * _SECTOR_BYTES // itemsize, 32 * access.vector, next_power_of_2(count)), 8
+    per_thread = 16 if access.ragged else 32
+    return _swept(together, warps * 32 * per_thread, warps, max(1, 4 * device.processors // cdiv(count, together)))
 
 
 def choose_cut(rows: Rows, access: Access, itemsize: int, device: Device) -> Cut:
-    largest = 32768 if device.arch.startswith("sm") and access.vector > 1 else 16384
-    fewest = min(_SECTOR_BYTES // itemsize, next_power_of_2(rows.kept.elements)) if rows.interleaved else 1
-    if fewest * rows.reduced.elements > largest:
-        return _swept(rows, access, itemsize, device)
-    return (
-        _held_strips(rows, access, itemsize, largest, device) if rows.interleaved else _held_rows(rows, access, device)
-    )
+    count, length = rows.kept.elements, rows.reduced.elements
+    largest = _LARGEST_TILE if device.arch.startswith("sm") and access.vector > 1 else _PAIRED_TILE
+    # What the blocks on a multiprocessor have swept stays in cache up to about 256 KiB.
+    if rows.interleaved:
+        if min(_SECTOR_BYTES // itemsize, next_power_of_2(count)) * length <= largest:
+            return _held_strips(rows, access, itemsize, largest, device)
+        together = 2 * _SECTOR_BYTES // itemsize
+        sweep = together * length * itemsize <= 2**18 and count >= together * device.processors // 2
+        return _swept(together, largest, 16) if sweep else _split(rows, access, itemsize, device)
+    fills_tile = not access.ragged and 0.9 * largest < length <= largest
+    if length > _PAIRED_TILE and length * itemsize <= 2**17 and count > device.processors and not fills_tile:
+        return _swept(1, _PAIRED_TILE, 16)
+    if length <= largest:
+        return _held_rows(rows, access, itemsize, device)
+    return _swept(1, largest, 16) if count >= device.processors // 2 else _split(rows, access, itemsize, device)
 
 
 def plan_for(rows: Rows, access: Access, cut: Cut) -> SoftmaxPlan:
@@ -123,7 +137,7 @@ def plan_for(rows: Rows, access: Access, cut: Cut) -> SoftmaxPlan:
     spans, threads = cdiv(length, span), 32 * cut.warps
     # With as many summaries as threads, Triton would move the held tile into their layout.
     mergeable = threads // (2 * cut.rows)
-    if access.ragged and spans > 1:
+    if access.ragged and spans > 1:  # the ends of a row need it all in one block
         access = Access(1, ragged=False)
     tiling = Tiling(
         rows=cut.rows,

@@ -109,6 +109,8 @@ def test_the_twin_agrees_with_torch():
         ((5, 1), -1, torch.float16),
         ((700, 3), (-1,), torch.bfloat16),
         ((3, 50257), 1, torch.float16),
+        ((5, 17001), 1, torch.bfloat16),
+        ((2500, 72), 0, torch.bfloat16),
         ((1, 70000), 1, torch.float32),
         ((2, 2100, 5), [1], torch.float32),
         ((3, 4, 5, 16), (-1, 1), torch.bfloat16),
@@ -140,7 +142,10 @@ def views(draw, shape):
 @given(st.data())
 def test_any_axes_of_any_views(device, data):
     shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 8, 12]), max_size=3))
-    shape.insert(data.draw(st.integers(0, len(shape))), data.draw(st.sampled_from([4, 7, 517][: 5 - len(shape)])))
+    shape.insert(
+        data.draw(st.integers(0, len(shape))),
+        data.draw(st.sampled_from([4, 7, 901] if math.prod(shape) <= 24 else [4, 7])),
+    )
     dims = data.draw(st.lists(st.integers(-len(shape), -1), min_size=1, unique=True))
     options = {"device": device, "dtype": data.draw(st.sampled_from(FLOATS))}
     alpha, beta = data.draw(st.sampled_from([(1.0, 0.0), (-2.5, 0.0), (3, -0.25)]))
@@ -158,9 +163,9 @@ def test_any_axes_of_any_views(device, data):
 
 
 def test_ragged_rows_leave_the_gaps_between_them(device):
-    x, whole = logits(9, 601, device=device)[:, :590], torch.full((9, 601), 7, dtype=torch.bfloat16, device=device)
-    assert_rounded(ck_moe.softmax(x, out=whole[:, :590]), reference.softmax(x))
-    assert (whole[:, 590:] == 7).all()
+    x, whole = logits(9, 1001, device=device)[:, :990], torch.full((9, 1001), 7, dtype=torch.bfloat16, device=device)
+    assert_rounded(ck_moe.softmax(x, out=whole[:, :990]), reference.softmax(x))
+    assert (whole[:, 990:] == 7).all()
 
 
 @pytest.mark.parametrize("dim", [0, 1])
