@@ -4,8 +4,8 @@ from ck_moe.activation import Activation
 from ck_moe.batched import batched_experts, batched_warmup_rows, batched_workspace_bytes, takes_fp8_inputs
 from ck_moe.flat_ops import flatmm_contiguous, flatmm_masked
 from ck_moe.flat_weights import FlatWeights, shuffle_weights
-from ck_moe.list_flatmm import flatmm_list
-from ck_moe.list_gemm import grouped_gemm, grouped_gemm_persistent
+from ck_moe.lists.flatmm import flatmm_list
+from ck_moe.lists.gemm import grouped_gemm, grouped_gemm_persistent
 from ck_moe.moe import fused_experts, fused_moe, workspace_bytes
 from ck_moe.plans import Problem
 from ck_moe.prepare import prepare_experts
@@ -35,8 +35,8 @@ __all__ = [
     "batched_workspace_bytes",
     "choose_plan",
     "flatmm_contiguous",
-    "flatmm_masked",
     "flatmm_list",
+    "flatmm_masked",
     "fused_experts",
     "fused_moe",
     "grouped_gemm",

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from ck_moe import list_plans
+from ck_moe.lists import plans
 from tests.kernels.flat_cases import operand
 from tests.kernels.layers import bits
 from tests.kernels.plans import ON_HOPPER
@@ -13,14 +13,14 @@ from tests.kernels.plans import ON_HOPPER
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 LAYOUTS = ("rr", "rc", "cr", "cc")  # of a and b: row-major or column-major
 PLANS = [
-    pytest.param(list_plans.SMALL, id="small"),
-    pytest.param(list_plans.LARGE, id="large", marks=pytest.mark.gpu),
-    pytest.param(list_plans.HOPPER, id="hopper", marks=ON_HOPPER),
+    pytest.param(plans.SMALL, id="small"),
+    pytest.param(plans.LARGE, id="large", marks=pytest.mark.gpu),
+    pytest.param(plans.HOPPER, id="hopper", marks=ON_HOPPER),
 ]
 
 
 def forced(plan):
-    return mock.patch.object(list_plans, "is_filled", lambda each, *_: each == plan)
+    return mock.patch.object(plans, "is_filled", lambda each, *_: each == plan)
 
 
 def matrix(rows, columns, major, dtype, device, whole=True, offset=0, step=1):

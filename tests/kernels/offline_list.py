@@ -32,7 +32,7 @@ def compiled(device, calls):
 
 
 def first_calls():
-    gemm(2, 63, split_k=2)
+    gemm(2, 63, split_k=9)
     ck_moe.grouped_gemm_persistent(meta(64), meta(64), meta(4096, 4096), meta(2, 12, dtype=torch.int64))
     gemm(2, 4096, FP8)
     flatmm(FP8)

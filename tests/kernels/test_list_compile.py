@@ -5,16 +5,14 @@ import os
 import subprocess
 import sys
 
-import pytest
-
 from tests.kernels.offline import TARGETS
 from tests.kernels.test_compile import ROOT
 
-GEMMS = {"ck_moe.list_portable.portable_kernel", "ck_moe.list_flatmm_kernel.flatmm_list_kernel"}
+GEMMS = {"ck_moe.lists.portable.portable_kernel", "ck_moe.lists.flatmm.flatmm_list_kernel"}
 HELPERS = {
-    "ck_moe.list_upload._upload_kernel",
-    "ck_moe.list_portable.sum_parts_kernel",
-    "ck_moe.list_repack._repack_kernel",
+    "ck_moe.lists.upload._upload_kernel",
+    "ck_moe.lists.portable.sum_parts_kernel",
+    "ck_moe.lists.repack._repack_kernel",
 }
 
 
@@ -31,7 +29,7 @@ def test_kernels_fit_load_16_bytes_at_a_time_and_serve_other_sizes():
     reports = compile_offline()
     for arch, (_, device) in TARGETS.items():
         report = reports[arch]
-        hopper = {"ck_moe.list_hopper.hopper_kernel"} if arch == "sm90" else set()
+        hopper = {"ck_moe.lists.hopper.hopper_kernel"} if arch == "sm90" else set()
         assert {kernel["name"] for kernel in report["kernels"]} == GEMMS | HELPERS | hopper
         for kernel in report["kernels"]:
             assert kernel["shared"] <= device.shared_memory, (arch, kernel)

@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ck_moe
-from ck_moe import list_plans, reference
+from ck_moe import reference
 from ck_moe.launch import describe, recording
+from ck_moe.lists import plans
 from tests.kernels.layers import assert_accurate, assert_same_bits, bits, examples
 from tests.kernels.list_cases import BF16, FP8, FP16, LAYOUTS, PLANS, assert_exact, forced, gemms, matrix
 from tests.kernels.offline import H100, TARGETS
@@ -29,9 +30,9 @@ def test_exact_in_every_plan_and_layout(device, plan, dtype, layout):
 
 
 @pytest.mark.parametrize("plan", PLANS)
-@pytest.mark.parametrize(("dtype", "split_k", "out_dtype"), [(BF16, 3, BF16), (FP8, 5, torch.float32)], ids=str)
+@pytest.mark.parametrize(("dtype", "split_k", "out_dtype"), [(BF16, 3, BF16), (FP8, 17, torch.float32)], ids=str)
 def test_exact_with_k_split(device, plan, dtype, split_k, out_dtype):
-    a, b = gemms([(20, 144, 400), *SIZES[2:], (5, 35, 77)], "rc", dtype, device)
+    a, b = gemms([(20, 144 if split_k < 8 else 16, 400), *SIZES[2:], (5, 35, 77)], "rc", dtype, device)
     with forced(plan):
         outs = ck_moe.grouped_gemm(a, b, split_k=split_k, out_dtype=out_dtype)
     assert {out.dtype for out in outs} == {out_dtype}
@@ -101,7 +102,7 @@ def test_more_groups_than_one_launch_uploads(device):
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP8], ids=str)
 def test_a_long_k_is_split_accurately_and_repeatably(device, dtype):
     sizes = [(9, 48, 2304)]
-    assert list_plans.choose_parts(sizes, H100) > 1
+    assert plans.choose_parts(sizes, H100) > 1
     a, b = gemms(sizes, "rc", dtype, device, whole=False)
     before = [each.clone() for each in a + b]
     (out,) = ck_moe.grouped_gemm(a, b)
@@ -137,13 +138,14 @@ def test_offsets_past_32_bits(device, plan):
 
 def test_the_plan_follows_the_sizes():
     def tiles(sizes, *operands, device=H100):
-        return list_plans.choose_tiles(sizes, device, list_plans.Operands(*operands))
+        return plans.choose_tiles(sizes, device, plans.Operands(*operands), parts=1)
 
     large = [(4096, 4096, 4096)] * 2
-    assert tiles(large, 2, True, False) == tiles(large, 1, False, True) == list_plans.HOPPER
-    assert tiles(large, 1, False, False) == tiles(large, 2, False, False, device=TARGETS["sm80"][1]) == list_plans.LARGE
-    assert tiles([(20, 64, 512)] * 64, 2, False, False) == list_plans.SMALL
-    assert list_plans.choose_parts(large, H100) == list_plans.choose_parts([(16, 16, 512)], H100) == 1
+    assert tiles(large, 2, True, False) == tiles(large, 1, False, True) == plans.HOPPER
+    assert tiles(large, 1, False, False) == tiles(large, 2, False, False, device=TARGETS["sm80"][1]) == plans.LARGE
+    assert tiles([(20, 64, 512)] * 64, 2, False, False) == plans.SMALL
+    assert plans.choose_parts(large, H100) == plans.choose_parts([(16, 16, 512)], H100) == 1
+    assert plans.choose_parts([(512, 1024, 8192)] * 2, H100) * 32 == 128  # of Hopper's tiles, for 132 multiprocessors
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ck_moe.list_walk import count_tiles
+from ck_moe.lists.walk import count_tiles
 
 VECTOR_BYTES = tl.constexpr(16)
 

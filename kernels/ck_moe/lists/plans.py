@@ -49,34 +49,44 @@ class Operands(NamedTuple):
 SMALL = ListPlan(64, 64, 64, stages=3, warps=4, blocks=4)
 LARGE = ListPlan(128, 128, 64, stages=3, warps=8, blocks=2)
 HOPPER = ListPlan(128, 256, 64, stages=4, warps=4, blocks=1, takes="tma")
-SUM = ListPlan(2, 128, 0, stages=1, warps=4, blocks=4, band=1)
 REPACK = ListPlan(64, 64, 0, stages=1, warps=4, blocks=4, band=1)
+# Their depth is the number of parts that they load at once.
+_SUM_OF_MANY = ListPlan(2, 128, 16, stages=1, warps=4, blocks=4, band=1)
+_SUM_OF_FEW = ListPlan(16, 128, 4, stages=1, warps=4, blocks=4, band=1)
 
-_LEAST_PART_DEPTH = 512
+_LEAST_SPLIT_DEPTH = 2048
 _MOST_PARTS = 64
 
 
-def is_filled(plan: ListPlan, sizes: Sequence[Sizes], device: Device) -> bool:
-    """Whether there is a tile for most multiprocessors, and the tiles are mostly full."""
-    tiles = plan.tiles(sizes)
-    return (
-        4 * tiles >= 3 * device.processors
-        and 3 * sum(m * n for m, n, *_ in sizes) >= 2 * tiles * plan.rows * plan.columns
-    )
+def is_filled(plan: ListPlan, sizes: Sequence[Sizes], device: Device, parts: int) -> bool:
+    """Whether there is work for most multiprocessors, and the tiles are mostly full."""
+    tiles, elements = plan.tiles(sizes), sum(m * n for m, n, *_ in sizes)
+    return 4 * tiles * parts >= 3 * device.processors and 3 * elements >= 2 * tiles * plan.rows * plan.columns
 
 
-def choose_tiles(sizes: Sequence[Sizes], device: Device, operands: Operands) -> ListPlan:
+def choose_tiles(sizes: Sequence[Sizes], device: Device, operands: Operands, parts: int) -> ListPlan:
     suits_wgmma = operands.itemsize == 2 or (operands.b_transposed and not operands.a_transposed)  # fp8 runs along K
-    if suits_wgmma and device.is_hopper and is_filled(HOPPER, sizes, device):
+    if suits_wgmma and device.is_hopper and is_filled(HOPPER, sizes, device, parts):
         return HOPPER
-    return LARGE if is_filled(LARGE, sizes, device) else SMALL
+    return LARGE if is_filled(LARGE, sizes, device, parts) else SMALL
 
 
 def choose_parts(sizes: Sequence[Sizes], device: Device) -> int:
-    """Split K when the tiles would leave most of the GPU idle for long."""
-    room = device.processors * SMALL.blocks // max(1, SMALL.tiles(sizes))
-    deepest = max((k for m, n, k, *_ in sizes if m and n), default=0)
-    return max(1, min(room, deepest // _LEAST_PART_DEPTH, _MOST_PARTS)) if deepest >= 4 * _LEAST_PART_DEPTH else 1
+    """Split a long K just enough for the largest tiles that can then fill the GPU."""
+    deepest = max(k for _, _, k, *_ in sizes)
+    if deepest < _LEAST_SPLIT_DEPTH:
+        return 1
+    for plan in [HOPPER] * device.is_hopper + [LARGE, SMALL]:
+        # A part must be long beside its tile, or storing and adding its sums costs more than the split saves.
+        most = min(deepest // (8 * plan.columns), _MOST_PARTS)
+        parts = max(1, min(device.processors * plan.blocks // plan.tiles(sizes), most))
+        if is_filled(plan, sizes, device, parts):
+            break
+    return parts
+
+
+def choose_sum(parts: int) -> ListPlan:
+    return _SUM_OF_FEW if parts <= 2 * _SUM_OF_FEW.depth else _SUM_OF_MANY
 
 
 def fitted(plan: ListPlan, device: Device, operands: Operands) -> ListPlan:

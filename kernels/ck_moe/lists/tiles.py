@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from ck_moe.launch import describe
-from ck_moe.list_problems import Matrix, elements, from_corner, store_tile
+from ck_moe.lists.problems import Matrix, elements, from_corner, store_tile
 from ck_moe.primitives import narrow
 
 

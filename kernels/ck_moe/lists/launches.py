@@ -9,13 +9,13 @@ from typing import NamedTuple
 import torch
 import triton
 
-from ck_moe import list_hopper, list_plans
 from ck_moe.launch import describe, launch
-from ck_moe.list_plans import ListPlan, Operands, Sizes
-from ck_moe.list_portable import portable_kernel, sum_parts_kernel
-from ck_moe.list_repack import is_column_major, repacked
-from ck_moe.list_tiles import as_operand
-from ck_moe.list_upload import offset_from, upload
+from ck_moe.lists import hopper, plans
+from ck_moe.lists.plans import ListPlan, Operands, Sizes
+from ck_moe.lists.portable import portable_kernel, sum_parts_kernel
+from ck_moe.lists.repack import is_column_major, repacked
+from ck_moe.lists.tiles import as_operand
+from ck_moe.lists.upload import offset_from, upload
 
 
 class Batch(NamedTuple):
@@ -50,14 +50,15 @@ def run_matrices(
         kinds[operands, k > 0].append((m, n, k, *places[2 * at], *places[2 * at + 1], starts[i], n, 1))
 
     rows = [row for kind in kinds.values() for row in kind]
-    problems, parts = upload(rows, out.device), parts or list_plans.choose_parts(rows, device)
+    problems, parts = upload(rows, out.device), parts or plans.choose_parts(rows, device)
     batches, first = [], 0
     for (operands, has_depth), kind in kinds.items():
-        plan = list_plans.choose_tiles(kind, device, operands) if has_depth else list_plans.SMALL  # TMA needs a K
-        plan = replace(list_plans.fitted(plan, device, operands), repacked=plan.takes == "all")
+        plan = plans.choose_tiles(kind, device, operands, parts) if has_depth else plans.SMALL  # TMA needs a K
+        plan = replace(plans.fitted(plan, device, operands), repacked=plan.takes == "all")
         batches.append(Batch(problems[first : first + len(kind)], plan, plan.tiles(kind) * parts))
         first += len(kind)
-    _run(batches, Batch(problems, list_plans.SUM, list_plans.SUM.tiles(rows)), a[0], a[0], out, parts)
+    summing = plans.choose_sum(parts)
+    _run(batches, Batch(problems, summing, summing.tiles(rows)), a[0], a[0], out, parts)
 
 
 def run_listed(
@@ -70,11 +71,11 @@ def run_listed(
     parts: int,
 ) -> None:
     device, operands = describe(out.device), Operands(a.itemsize, *column_major)
-    plans = [list_plans.choose_tiles([expected] * len(problems), device, operands)]
-    if plans[0].takes == "tma":
-        plans.append(replace(list_plans.SMALL, takes="rest"))
-    batches = [Batch(problems, list_plans.fitted(plan, device, operands), None) for plan in plans]
-    _run(batches, Batch(problems, list_plans.SUM, None), a, b, out, parts)
+    chosen = [plans.choose_tiles([expected] * len(problems), device, operands, parts)]
+    if chosen[0].takes == "tma":
+        chosen.append(replace(plans.SMALL, takes="rest"))
+    batches = [Batch(problems, plans.fitted(plan, device, operands), None) for plan in chosen]
+    _run(batches, Batch(problems, plans.choose_sum(parts), None), a, b, out, parts)
 
 
 def _run(
@@ -90,7 +91,7 @@ def _run(
             # Triton asks an allocator for room for descriptors. In a copied context, the caller's own stays set.
             context = contextvars.copy_context()
             context.run(triton.set_allocator, lambda size, *_: out.new_empty(size, dtype=torch.uint8))
-            kernel, registers = list_hopper.hopper_kernel, list_hopper.REGISTERS
+            kernel, registers = hopper.hopper_kernel, hopper.REGISTERS
             context.run(launch, kernel, grid, out.device, *arguments, num_warps=warps, maxnreg=registers)
         else:
             launch(portable_kernel, grid, out.device, *arguments, num_warps=warps, maxnreg=batch.plan.registers)

@@ -1,6 +1,6 @@
 """`grouped_gemm` on Hopper, in Gluon, for operands that TMA can read.
 
-One warpgroup walks the list and fills a ring of shared-memory stages. Two multiply (`list_multiply.py`).
+One warpgroup walks the list and fills a ring of shared-memory stages. Two multiply (`multiply.py`).
 """
 
 from typing import Any
@@ -12,15 +12,15 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ck_moe.feeder import SCALAR, Ring, advance, await_stage, post_work
 from ck_moe.hopper import allocate_barriers, block_bytes, sync_warps
-from ck_moe.list_multiply import multiply
-from ck_moe.list_problems import (
+from ck_moe.lists.multiply import multiply
+from ck_moe.lists.problems import (
     Listing,
     Matrix,
     count_pieces,
     depth_range,
     load_gemm,
 )
-from ck_moe.list_walk import SCANNED, find_work, first_leap, locate_tile, next_leap
+from ck_moe.lists.walk import SCANNED, find_work, first_leap, locate_tile, next_leap
 from ck_moe.primitives import start_next_kernel, wait_for_inputs
 
 _MULTIPLYING_REGISTERS, _FEEDING_REGISTERS = gl.constexpr(232), gl.constexpr(40)

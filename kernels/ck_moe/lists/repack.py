@@ -8,15 +8,17 @@ import torch
 import triton
 import triton.language as tl
 
-from ck_moe import list_plans
 from ck_moe.launch import describe, launch
 from ck_moe.layout import round_up
-from ck_moe.list_outputs import output_starts
-from ck_moe.list_problems import VECTOR_BYTES, Listing, count_pieces, from_corner, is_whole_vectors, load_gemm
-from ck_moe.list_tiles import load_operand, store_result
-from ck_moe.list_upload import offset_from, upload
-from ck_moe.list_walk import SCANNED, find_work, locate_tile
+from ck_moe.lists import plans
+from ck_moe.lists.outputs import output_starts
+from ck_moe.lists.problems import VECTOR_BYTES, Listing, count_pieces, from_corner, is_whole_vectors, load_gemm
+from ck_moe.lists.tiles import load_operand, store_result
+from ck_moe.lists.upload import offset_from, upload
+from ck_moe.lists.walk import SCANNED, find_work, locate_tile
 from ck_moe.primitives import start_next_kernel, wait_for_inputs
+
+_CACHE_LINE = 128  # bytes
 
 
 def is_column_major(matrix: torch.Tensor) -> bool:
@@ -31,13 +33,19 @@ def _needs_copy(matrix: torch.Tensor) -> bool:
     return rows * columns > 0 and (misaligned > 0 or column_stride != 1 or row_stride < columns)
 
 
+def _padded_width(matrix: torch.Tensor) -> int:
+    """Long rows start on cache lines, or each tile's rows would straddle them."""
+    size = matrix.shape[1] * matrix.itemsize
+    return round_up(size, _CACHE_LINE if size > 4 * _CACHE_LINE else VECTOR_BYTES.value) // matrix.itemsize
+
+
 def repacked(matrices: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """The same matrices, all of one dtype, in aligned rows that are padded with zeros to a multiple of 16 bytes."""
     results, first = list(matrices), matrices[0]
     copied = [i for i, matrix in enumerate(matrices) if _needs_copy(matrix)]
     if not copied:
         return results
-    shapes = [(len(matrices[i]), round_up(matrices[i].shape[1], VECTOR_BYTES.value // first.itemsize)) for i in copied]
+    shapes = [(len(matrices[i]), _padded_width(matrices[i])) for i in copied]
     *starts, length = output_starts(shapes)
     buffer, by_layout = first.new_empty(length), defaultdict(list)
     for i, (rows, width), start in zip(copied, shapes, starts, strict=True):
@@ -47,7 +55,7 @@ def repacked(matrices: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         by_layout[is_column_major(source)].append((rows, width, columns, *place, 0, 0, 0, start, width, 1))
     words = torch.int8 if first.itemsize == 1 else torch.int16
     for transposed, problems in by_layout.items():
-        plan = replace(list_plans.REPACK, a_transposed=transposed)
+        plan = replace(plans.REPACK, a_transposed=transposed)
         arguments = upload(problems, first.device), len(problems), first.view(words), buffer.view(words), plan
         grid = plan.grid(describe(first.device), plan.tiles(problems))
         launch(_repack_kernel, grid, first.device, *arguments, num_warps=plan.warps, maxnreg=plan.registers)

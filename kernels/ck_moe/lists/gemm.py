@@ -7,9 +7,9 @@ import torch
 
 from ck_moe.flat_epilogue import result_dtype
 from ck_moe.launch import FLOATS
-from ck_moe.list_launches import run_listed, run_matrices
-from ck_moe.list_outputs import allocate_outputs, output_starts
-from ck_moe.list_plans import FIELDS
+from ck_moe.lists.launches import run_listed, run_matrices
+from ck_moe.lists.outputs import allocate_outputs, output_starts
+from ck_moe.lists.plans import FIELDS
 from ck_moe.opaque import opaque
 
 _INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float8_e4m3fn)

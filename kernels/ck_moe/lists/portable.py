@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ck_moe.list_problems import (
+from ck_moe.lists.problems import (
     Gemm,
     Listing,
     count_pieces,
@@ -14,11 +14,10 @@ from ck_moe.list_problems import (
     load_gemm,
     part_of_output,
 )
-from ck_moe.list_tiles import load_operand, store_result
-from ck_moe.list_walk import SCANNED, find_work, first_leap, locate_tile, next_leap
+from ck_moe.lists.tiles import load_operand, store_result
+from ck_moe.lists.walk import SCANNED, find_work, first_leap, locate_tile, next_leap
 from ck_moe.primitives import dot, start_next_kernel, wait_for_inputs
 
-_PARTS_IN_FLIGHT = tl.constexpr(16)
 _UNALIGNED_DEPTH = tl.constexpr(32)  # each element then has an address of its own, which takes registers
 
 
@@ -93,8 +92,8 @@ def sum_parts_kernel(
         _, row, column = locate_tile(piece, gemm.m, gemm.n, PLAN)
         pointers, inside = elements(from_corner(load_gemm(sources, group, PLAN).out, row, column), down, across, False)
         total = tl.zeros((PLAN.rows, PLAN.columns), tl.float32)
-        for first in range(0, parts, _PARTS_IN_FLIGHT):
-            for part in tl.static_range(_PARTS_IN_FLIGHT):
+        for first in range(0, parts, PLAN.depth):
+            for part in tl.static_range(PLAN.depth):
                 total += tl.load(pointers, inside & (first + part < parts), 0.0)
                 pointers += part_stride
         store_result(from_corner(gemm.out, row, column), total)
