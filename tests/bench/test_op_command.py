@@ -56,9 +56,9 @@ def test_every_shape_goes_to_one_process(processes):
         assert len(names) >= 8
 
 
-def test_all_ops_are_one_wave_on_an_h100():
+def test_all_ops_are_one_wave_on_an_h100_with_a_tenth_to_spare():
     jobs = find_jobs("all", "", 16)
-    assert waves(jobs, H100_BYTES, 16, gpu_bytes) == [jobs]
+    assert waves(jobs, 0.9 * H100_BYTES, 16, gpu_bytes) == [jobs]
 
 
 def test_json_keeps_the_order_of_shapes_and_sums_up_each_kind(machine, tmp_path):
@@ -69,7 +69,8 @@ def test_json_keeps_the_order_of_shapes_and_sums_up_each_kind(machine, tmp_path)
     assert [cell["shape"] for cell in report["cells"]] == expected
     masked = report["summary"]["flatmm-masked"]
     assert [masked[kind]["geometric_mean"] for kind in ("few rows", "large groups")] == pytest.approx([4, 1])
-    assert (masked["all"]["over_floor"], masked["all"]["worst"]) == pytest.approx((2, 1))
+    assert (masked["16-bit"]["over_floor"], masked["16-bit"]["worst"]) == pytest.approx((2, 1))
+    assert ["all" in kinds for kinds in report["summary"].values()] == [False, True]  # No mean mixes two peers.
     assert report["summary"]["softmax"]["large, rows on chip"]["bandwidth_share"] == pytest.approx(0.5)
 
 

@@ -8,7 +8,7 @@ import torch
 from vllm_ck_moe.bench.ops import measure
 from vllm_ck_moe.bench.ops.results import OpCell
 from vllm_ck_moe.bench.ops.shapes import Batched, Flatmm, Gemms, Rows, SmoothQuant, Softmax, Sort
-from vllm_ck_moe.bench.ops.trial import Contender, Sample, Trial, on_copies
+from vllm_ck_moe.bench.ops.trial import Contender, Copies, Sample, Trial
 
 ROWS = Rows(3, 2, 9, empty=1)
 SIZES = [(3, 64, 128), (20, 128, 64)]
@@ -49,6 +49,13 @@ def test_the_floor_counts_only_live_rows_and_groups():
         assert many.floor_us == pytest.approx(2 * 2 * 8192 * 4096 * 4096 / rate)
 
 
+def test_two_sides_share_each_copy():
+    copies = Copies(torch.ones(2))
+    ours, peer = (copies.given_to(torch.Tensor.data_ptr) for _ in range(2))
+    addresses = [ours()(), ours()()]
+    assert [peer()(), peer()()] == addresses != addresses[::-1]
+
+
 def test_the_sample_holds_only_live_rows():
     sample = Sample.of(torch.tensor([0, 2, 0, 1, 0]))
     assert (sample.groups.tolist(), sample.rows.tolist()) == ([1, 1, 3], [0, 1, 0])
@@ -63,8 +70,8 @@ def prepare(monkeypatch):
             self.error = error(call_all())
 
     def run(ours, peer, shape):
-        x = torch.ones(2, 2)
-        sides = (Contender(on_copies(side, x), lambda output: output) for side in (ours, peer))
+        copies = Copies(x := torch.ones(2, 2))
+        sides = (Contender(copies.given_to(side), lambda output: output) for side in (ours, peer))
         trial = Trial(*sides, 2 * x.double())
         monkeypatch.setattr(measure, "new_trial", lambda *_: trial)
         return measure.Capturer().prepare("softmax", shape, x.device)

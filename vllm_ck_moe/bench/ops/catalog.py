@@ -128,13 +128,14 @@ class Op(NamedTuple):
     trial: str  # "module.function" in this package, which sets up a shape's two sides
     shapes: Sequence[OpShape]
     effort: int  # its share of the processes, which is roughly its share of the compiling
+    shuffles: bool = False  # Our side holds weights of its own. Otherwise the two share their inputs.
 
 
 OPS = {
-    "flatmm-contiguous": Op("flatmm.contiguous", FLATMM, 4),
-    "flatmm-masked": Op("flatmm.masked", [replace(shape, masked=True) for shape in FLATMM], 4),
-    "flatmm-list": Op("gemms.flatmm_list", FLATMM_LIST, 1),
-    "batched": Op("batched.batched", [*BATCHED, *(replace(shape, best_peer=True) for shape in BATCHED)], 5),
+    "flatmm-contiguous": Op("flatmm.contiguous", FLATMM, 4, shuffles=True),
+    "flatmm-masked": Op("flatmm.masked", [replace(shape, masked=True) for shape in FLATMM], 4, shuffles=True),
+    "flatmm-list": Op("gemms.flatmm_list", FLATMM_LIST, 1, shuffles=True),
+    "batched": Op("batched.batched", BATCHED + [replace(each, best_peer=True) for each in BATCHED], 5, shuffles=True),
     "grouped-gemm": Op("gemms.grouped_gemm", GROUPED_GEMM, 2),
     "softmax": Op("rowwise.softmax", SOFTMAX, 1),
     "sort": Op("sort.sort", SORT, 1),

@@ -14,11 +14,11 @@ from vllm_ck_moe.bench.ops.trial import (
     ROW_BLOCK,
     Call,
     Contender,
+    Copies,
     Sample,
     Stack,
     Trial,
     column_major,
-    on_copies,
     starts,
 )
 
@@ -42,7 +42,7 @@ def contiguous(shape: Flatmm, device: torch.device) -> Trial:
 
     if a.scales is None:  # torch needs no padding between groups, so it gets none.
         packed, ends = values[live], counts.cumsum(0).int()
-        calls = on_copies(lambda matrices: torch._grouped_mm(packed, matrices.mT, ends), w.values)
+        calls = Copies(w.values).given_to(lambda matrices: torch._grouped_mm(packed, matrices.mT, ends))
         peer = Contender(calls, lambda output: output[sample.ranks])
     else:
         inputs = values, column_major(a.scales)[0]
@@ -57,7 +57,7 @@ def masked(shape: Flatmm, device: torch.device) -> Trial:
     sample = Sample.of(counts)
     if a.scales is None:  # torch is told the largest count, which in a server only the GPU knows.
         used = a.values[:, : max(shape.rows.counts)]
-        peer = on_copies(lambda matrices: torch.bmm(used, matrices.mT), w.values)
+        peer = Copies(w.values).given_to(lambda matrices: torch.bmm(used, matrices.mT))
     else:
         inputs = a.values, column_major(a.scales)
         peer = _deep_gemm("fp8_m_grouped_gemm_nt_masked", inputs, w, counts, shape.rows.expected)
@@ -102,4 +102,4 @@ def _deep_gemm(op: str, a: tuple[torch.Tensor, torch.Tensor], w: Stack, *groups:
         return out
 
     assert w.scales is not None
-    return on_copies(multiply, w.values, w.scales)
+    return Copies(w.values, w.scales).given_to(multiply)

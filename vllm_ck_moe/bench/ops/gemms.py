@@ -7,7 +7,7 @@ import torch
 
 import ck_moe
 from vllm_ck_moe.bench.ops.shapes import Gemms
-from vllm_ck_moe.bench.ops.trial import DTYPES, Call, Contender, Trial
+from vllm_ck_moe.bench.ops.trial import DTYPES, Call, Contender, Copies, Trial
 from vllm_ck_moe.bench.workload import normal, spread
 
 _CHECKED_ROWS, _CHECKED_COLUMNS = 8, 64  # of each group
@@ -69,8 +69,11 @@ def _trial(shape: Gemms, device: torch.device, ours: Callable[[Matrices, Matrice
     def sample(outputs: Matrices) -> torch.Tensor:
         return torch.cat([out[rows[:, None], columns] for out, (rows, columns) in zip(outputs, checked, strict=True)])
 
+    a_copies, b_copies = Copies(*a), Copies(*b)
+
     def contender(side: Callable[[Matrices, Matrices], Call]) -> Contender:
-        return Contender(lambda: side([each.clone() for each in a], [each.clone() for each in b]), sample)
+        calls = map(side, a_copies.each(), b_copies.each())
+        return Contender(lambda: next(calls), sample)
 
     expected = [x[rows].double() @ y[:, columns].double() for x, y, (rows, columns) in zip(a, b, checked, strict=True)]
     return Trial(contender(ours), contender(_torch_loop), torch.cat(expected))

@@ -30,9 +30,9 @@ def cold_copies(shape: OpShape) -> int:
 
 
 def gpu_bytes(job: OpJob) -> int:
-    """An estimate: both sides' copies of every shape, and the largest one's outputs and originals."""
+    """An estimate: the copies of every shape, and the largest one's outputs and originals."""
     held = [cold_copies(shape) * shape.work.moved_bytes for shape in job.cells]
-    return PROCESS_BYTES + len(SIDES) * sum(held) + 2 * max(held)
+    return PROCESS_BYTES + (1 + OPS[job.op].shuffles) * sum(held) + 2 * max(held)
 
 
 def new_trial(op: str, shape: OpShape, device: torch.device) -> Trial:

@@ -105,9 +105,11 @@ class OpSummary:
 
 
 def summarize(cells: list[OpCell]) -> dict[str, OpSummary]:
-    """For each kind of shape among one op's cells, and for all of them."""
+    """For each kind of shape among one op's cells, and for all of them if they have one peer."""
     kinds = {cell.kind: [other for other in cells if other.kind == cell.kind] for cell in cells if cell.kind}
-    return {kind: OpSummary.of(each) for kind, each in (kinds | {ALL: cells}).items() if any(c.speedup for c in each)}
+    if len({cell.peer for cell in cells}) == 1:
+        kinds[ALL] = cells
+    return {kind: OpSummary.of(each) for kind, each in kinds.items() if any(c.speedup for c in each)}
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 import ck_moe
 from vllm_ck_moe.bench.ops.shapes import SmoothQuant, Softmax
 from vllm_ck_moe.bench.ops.sort import random_ids
-from vllm_ck_moe.bench.ops.trial import DTYPES, Contender, Trial, on_copies
+from vllm_ck_moe.bench.ops.trial import DTYPES, Contender, Copies, Trial
 from vllm_ck_moe.bench.results import STOCK_ERROR
 from vllm_ck_moe.bench.workload import CHECKED_ROWS, normal, spread
 
@@ -20,8 +20,9 @@ def softmax(shape: Softmax, device: torch.device) -> Trial:
         rows = tensor.movedim(dims, _last(dims)).flatten(-len(dims)).flatten(0, -2)
         return rows[spread(len(rows), min(len(rows), CHECKED_ROWS), device)]
 
-    ours = on_copies(lambda copy: ck_moe.softmax(copy, dims), x)
-    peer = on_copies(functools.partial(_torch_softmax, dims=dims), x)
+    copies = Copies(x)
+    ours = copies.given_to(lambda copy: ck_moe.softmax(copy, dims))
+    peer = copies.given_to(functools.partial(_torch_softmax, dims=dims))
     return Trial(Contender(ours, sample), Contender(peer, sample), sample(x).double().softmax(-1))
 
 
@@ -52,9 +53,10 @@ def smooth_quant(shape: SmoothQuant, device: torch.device) -> Trial:
         codes, scales = (part.reshape(shape.tokens, shape.top_k, -1)[tokens] for part in output[:2])
         return codes * scales
 
-    ours = on_copies(functools.partial(ck_moe.smooth_quant, ids=ids), x, smoothing)
+    copies = Copies(x, smoothing)
+    ours = copies.given_to(functools.partial(ck_moe.smooth_quant, ids=ids))
     expected = _smoothed(x[tokens].double(), smoothing.double(), None if ids is None else ids[tokens])
-    sides = Contender(ours, sample), Contender(on_copies(peer, x, smoothing), sample)
+    sides = Contender(ours, sample), Contender(copies.given_to(peer), sample)
     return Trial(*sides, expected.view(len(tokens), shape.top_k, -1), STOCK_ERROR)  # int8 rounds a row by about 1%.
 
 

@@ -7,7 +7,7 @@ import torch
 import ck_moe
 from ck_moe.reference import RelativeError
 from vllm_ck_moe.bench.ops.shapes import Sort
-from vllm_ck_moe.bench.ops.trial import Contender, Trial, on_copies
+from vllm_ck_moe.bench.ops.trial import Contender, Copies, Trial
 
 _EXACT = RelativeError(0, 0)
 
@@ -37,6 +37,7 @@ def sort(shape: Sort, device: torch.device) -> Trial:
         live = slots < ids.numel()
         return by_slot(slots[live], experts[live])
 
-    ours = on_copies(lambda copy: ck_moe.sort_slots(copy, shape.experts, shape.tile), ids)
-    sides = Contender(ours, our_experts), Contender(on_copies(peer, ids), peer_experts)
+    copies = Copies(ids)
+    ours = copies.given_to(lambda copy: ck_moe.sort_slots(copy, shape.experts, shape.tile))
+    sides = Contender(ours, our_experts), Contender(copies.given_to(peer), peer_experts)
     return Trial(*sides, ids.view(1, -1).double(), _EXACT)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -40,8 +41,18 @@ class Trial(NamedTuple):
         return self.bound or (PROMISED_ERROR if side == "ours" else STOCK_ERROR)
 
 
-def on_copies(function: Callable[..., Any], *tensors: torch.Tensor) -> Callable[[], Call]:
-    return lambda: functools.partial(function, *(tensor.clone() for tensor in tensors))
+class Copies:
+    """Copies of some inputs, made as they are needed. Two sides may share them, since L2 is emptied between replays."""
+
+    def __init__(self, *tensors: torch.Tensor) -> None:
+        self._copy = functools.cache(lambda index: [tensor.clone() for tensor in tensors])
+
+    def each(self) -> Iterator[list[torch.Tensor]]:
+        return map(self._copy, itertools.count())
+
+    def given_to(self, function: Callable[..., Any]) -> Callable[[], Call]:
+        copies = self.each()
+        return lambda: functools.partial(function, *next(copies))
 
 
 class Stack(NamedTuple):
