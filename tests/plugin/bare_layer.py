@@ -2,12 +2,14 @@
 
 import dataclasses
 import itertools
+from types import SimpleNamespace
 
 import torch
 from vllm import distributed
 from vllm.config import VllmConfig, get_current_vllm_config, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import layer as factory
+from vllm.model_executor.layers.fused_moe import modular_kernel
 from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.quantization import get_quantization_config
@@ -65,6 +67,12 @@ def as_rank(monkeypatch, **parallel):
     """Layers built from here on take one rank's share. They have no peers, so their output is that rank's term."""
     config = dataclasses.replace(FusedMoEParallelConfig.make_no_parallel(), **parallel)
     monkeypatch.setattr(factory, "make_parallel_config", lambda **_: config)
+
+
+def use_the_workspace(monkeypatch):
+    """On a CPU, vLLM's modular kernel would go round it."""
+    on_a_gpu = SimpleNamespace(is_cpu=lambda: False, is_rocm=lambda: False, is_cuda=lambda: True)
+    monkeypatch.setattr(modular_kernel, "current_platform", on_a_gpu)
 
 
 def random_weights(runner, seed=0):

@@ -5,6 +5,7 @@ A process of its own keeps the engine's changes to torch away from the other tes
 
 import collections
 import contextlib
+import gc
 import json
 import os
 import signal
@@ -71,6 +72,11 @@ class Engines:
         return json.loads(self._exchange.read_text())
 
 
+def without_a_gpu():
+    no_gpu.activate()
+    gc.collect = lambda *_: 0  # vLLM's collections take longer than all else that a tiny model needs
+
+
 def preload_model_class(folder):
     """Given the class, vLLM does not start a process to inspect it."""
     from vllm import ModelRegistry
@@ -110,7 +116,7 @@ def run(model, batches, options, shut_down):
 
 if __name__ == "__main__":
     if sys.argv[2] == "no-gpu":
-        no_gpu.activate()
+        without_a_gpu()
     path = Path(sys.argv[1])
     jobs = json.loads(path.read_text())
     # On a GPU, vLLM's shutdown needs a newer torch than its engine does. A lone engine ends with the process.

@@ -11,9 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-import no_gpu
 from tests.plugin.processes import RANKS
-from tests.plugin.run_engine import score, start
+from tests.plugin.run_engine import score, start, without_a_gpu
 
 NEW_TOKENS = 2
 
@@ -52,7 +51,6 @@ def main(folder, rank):
         if not torch.distributed.is_initialized():  # through a file, as vLLM's own store would listen on a port
             torch.distributed.init_process_group("gloo", f"file://{folder}/{name}", rank=rank, world_size=RANKS)
         with pytest.MonkeyPatch.context() as patch, override_packing(job["pack"]):
-            patch.setattr("gc.collect", lambda *_: 0)  # vLLM's collections take longer than all the rest
             if backend := job["options"].get("all2all_backend"):
                 all_to_all.install(patch, backend, rank, RANKS, torch.distributed.group.WORLD)
             results[name] = _run(job["model"], job["options"], job["prompts"][rank])
@@ -60,6 +58,6 @@ def main(folder, rank):
 
 
 if __name__ == "__main__":
-    no_gpu.activate()
+    without_a_gpu()
     os.environ.update(RANK=sys.argv[2], LOCAL_RANK=sys.argv[2], VLLM_CK_MOE="require", VLLM_CACHE_ROOT=sys.argv[1])
     main(Path(sys.argv[1]), int(sys.argv[2]))

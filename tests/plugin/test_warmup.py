@@ -1,17 +1,15 @@
 """After its first call a layer needs no new kernel and no more workspace. Launches are recorded, not run."""
 
 import functools
-from unittest import mock
 
 import pytest
 import torch
-from vllm.model_executor.layers.fused_moe import modular_kernel
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.v1.worker.workspace import current_workspace_manager
 
 from ck_moe import launch
 from tests.kernels.offline import H100
-from tests.plugin.bare_layer import LoadedLayer, build, call, inputs, process, quant_config
+from tests.plugin.bare_layer import LoadedLayer, build, call, inputs, process, quant_config, use_the_workspace
 from tests.plugin.checkpoints import CASES
 from tests.plugin.processes import RANKS
 from tests.plugin.ranks import as_dispatching_rank
@@ -26,8 +24,7 @@ def launches(config, monkeypatch):
     config.scheduler_config.max_num_batched_tokens = MAX_TOKENS
     monkeypatch.setattr(warmup, "_warmed", set())
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    # On a CPU, vLLM's modular kernel would go round the workspace.
-    monkeypatch.setattr(modular_kernel, "current_platform", mock.Mock(**{"is_cpu.return_value": False}))
+    use_the_workspace(monkeypatch)
     with launch.recording(H100) as recorded:
         yield recorded
 
