@@ -145,6 +145,7 @@ def test_the_plan_follows_the_sizes():
     assert tiles(large, 1, False, False) == tiles(large, 2, False, False, device=TARGETS["sm80"][1]) == plans.LARGE
     assert tiles([(20, 64, 512)] * 64, 2, False, False) == plans.SMALL
     assert plans.choose_parts(large, H100) == plans.choose_parts([(16, 16, 512)], H100) == 1
+    assert plans.choose_parts([(1024, 1024, 4096)] * 2, H100) == 1
     assert plans.choose_parts([(512, 1024, 8192)] * 2, H100) * 32 == 128  # of Hopper's tiles, for 132 multiprocessors
 
 

@@ -55,6 +55,7 @@ _SUM_OF_MANY = ListPlan(2, 128, 16, stages=1, warps=4, blocks=4, band=1)
 _SUM_OF_FEW = ListPlan(16, 128, 4, stages=1, warps=4, blocks=4, band=1)
 
 _LEAST_SPLIT_DEPTH = 2048
+_SPLIT_DEPTH_PER_TILE = 3072  # for each small tile on a multiprocessor: more tiles make more partial sums to add
 _MOST_PARTS = 64
 
 
@@ -74,7 +75,7 @@ def choose_tiles(sizes: Sequence[Sizes], device: Device, operands: Operands, par
 def choose_parts(sizes: Sequence[Sizes], device: Device) -> int:
     """Split a long K just enough for the largest tiles that can then fill the GPU."""
     deepest = max(k for _, _, k, *_ in sizes)
-    if deepest < _LEAST_SPLIT_DEPTH:
+    if deepest < max(_LEAST_SPLIT_DEPTH, _SPLIT_DEPTH_PER_TILE * SMALL.tiles(sizes) // device.processors):
         return 1
     for plan in [HOPPER] * device.is_hopper + [LARGE, SMALL]:
         # A part must be long beside its tile, or storing and adding its sums costs more than the split saves.
