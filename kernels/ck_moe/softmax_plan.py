@@ -80,9 +80,10 @@ def _held_rows(rows: Rows, access: Access, itemsize: int, device: Device) -> Cut
     count, length = rows.kept.elements, rows.reduced.elements
     columns = next_power_of_2(length)
     load = count * columns // device.processors
-    per_thread = 8 if load <= 4096 else 16 if load <= 65536 else 32
+    heavy = load > 65536
+    per_thread = 64 // itemsize if heavy else 16 if load > 4096 else 8
     together = 1 if access.ragged else _SMALLEST_TILE // columns
-    if per_thread == 32:
+    if heavy and (access.vector > 1 or columns > 256):  # short rows read singly lose more by a second warp
         together = max(together, next_power_of_2(cdiv(_BLOCK_BYTES, length * itemsize)))
     together = _clamp(together, 1, next_power_of_2(count))
     if columns <= 32 * access.vector:  # no row is shared between warps, so more of them cost nothing
@@ -123,8 +124,7 @@ def choose_cut(rows: Rows, access: Access, itemsize: int, device: Device) -> Cut
         together = 2 * _SECTOR_BYTES // itemsize
         sweep = together * length * itemsize <= 2**18 and count >= together * device.processors // 2
         return _swept(together, largest, 16) if sweep else _split(rows, access, itemsize, device)
-    fills_tile = not access.ragged and 0.9 * largest < length <= largest
-    if length > _PAIRED_TILE and length * itemsize <= 2**17 and count > device.processors and not fills_tile:
+    if length > _PAIRED_TILE and length * itemsize <= 2**17 and count > device.processors:
         return _swept(1, _PAIRED_TILE, 16)
     if length <= largest:
         return _held_rows(rows, access, itemsize, device)
