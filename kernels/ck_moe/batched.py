@@ -40,20 +40,20 @@ def batched_experts(
         raise ValueError(f"x must have shape [{problem.experts}, rows, {experts.hidden}], not {list(x.shape)}")
     check_devices(x, experts=experts.w13)
     check_grouping("counts", counts, x, expected_rows)
-    strides, rows, quantized = _scale_strides(x, x_scales, problem), x.shape[1], x_scales is not None
+    strides, rows = _scale_strides(x, x_scales, problem), x.shape[1]
     out = checked_output(x, out, experts.dtype)
     if not rows:
         return out
     expected = _rounded(rows if expected_rows is None else min(rows, expected_rows))
     if plan is None:
-        plan = choose_batched_plan(problem, expected, quantized)
-    elif not isinstance(plan, GroupedPlan) or (quantized and not plan.quantize):
-        raise ValueError("plan must be a GroupedPlan, with quantize if x is quantized")
+        plan = choose_batched_plan(problem, expected)
+    elif not isinstance(plan, GroupedPlan):
+        raise ValueError(f"plan must be a GroupedPlan, not a {type(plan).__name__}")
     elif fault := find_fault(plan, problem):
         raise ValueError(f"plan cannot run: {fault}")
     size = batched_scratch_bytes(problem, rows, plan)
     x, workspace = dense(x), checked_workspace(x, workspace, size, "batched_workspace_bytes")
-    check_apart(out, workspace=workspace[: triton.cdiv(size, workspace.itemsize)])
+    check_apart(out, x=x, workspace=workspace[: triton.cdiv(size, workspace.itemsize)])
     layer = LayerRule(problem.experts, problem.experts, 1, experts.activation, False)
     operands = x, x_scales, dense(counts), out, workspace, *experts.up, *experts.down
     run_chain(launch_batched, BatchedFacts(problem, layer, plan, expected, strides, type(experts)), operands, x.device)
@@ -62,25 +62,20 @@ def batched_experts(
 
 def takes_fp8_inputs(problem: Problem) -> bool:
     scheme = problem.scheme
-    multiplies_fp8 = scheme is not None and scheme.format == "fp8" and scheme.quantize_inputs
-    return multiplies_fp8 and problem.device.arch in ("sm90", "interpreter")
+    return scheme is not None and scheme.format == "fp8" and problem.device.arch in ("sm90", "interpreter")
 
 
 @functools.lru_cache(maxsize=4096)
 def batched_workspace_bytes(problem: Problem, rows: int) -> int:
     """Enough workspace for any call with room for up to `rows` rows an expert."""
-    plans = (plan for expected in batched_warmup_rows(problem, rows) for plan in _plans(problem, expected))
+    plans = (choose_batched_plan(problem, expected) for expected in batched_warmup_rows(problem, rows))
     return max(batched_scratch_bytes(problem, rows, plan) for plan in plans)
 
 
 def batched_warmup_rows(problem: Problem, rows: int) -> list[int]:
     """Values of `expected_rows` that between them run every kernel that such calls can need."""
-    by_plans = {_plans(problem, expected): expected for expected in EXPECTED_ROWS if expected <= _rounded(rows)}
-    return sorted(by_plans.values())
-
-
-def _plans(problem: Problem, expected: int) -> tuple[GroupedPlan, ...]:
-    return tuple(choose_batched_plan(problem, expected, fp8) for fp8 in {False, takes_fp8_inputs(problem)})
+    hints = (expected for expected in EXPECTED_ROWS if expected <= _rounded(rows))
+    return sorted({choose_batched_plan(problem, expected): expected for expected in hints}.values())
 
 
 def _rounded(expected_rows: int) -> int:
@@ -96,7 +91,7 @@ def _scale_strides(x: torch.Tensor, x_scales: torch.Tensor | None, problem: Prob
     if x.dtype != torch.float8_e4m3fn:
         raise ValueError(f"x must be float8_e4m3fn when x_scales are given, not {x.dtype}")
     if not takes_fp8_inputs(problem):
-        raise ValueError("x can be fp8 only on a Hopper GPU, for experts in an fp8 scheme with quantize_inputs")
+        raise ValueError("x can be fp8 only on a Hopper GPU, and for experts in an fp8 scheme")
     full = [*x.shape[:2], triton.cdiv(x.shape[2], SCALED_COLUMNS)]
     fits = x_scales.ndim == 3 and all(size in (1, most) for size, most in zip(x_scales.shape, full, strict=True))
     if x_scales.dtype != torch.float32 or not fits:

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from ck_moe.batched_inputs import tile_and_quantize
+from ck_moe.batched_inputs import tile_and_convert
 from ck_moe.chain import take_rows
 from ck_moe.epilogues import LayerRule
 from ck_moe.grouped import Rows, run_grouped
-from ck_moe.plans import GemmPlan, GroupedPlan, Problem
+from ck_moe.plans import GroupedPlan, Problem
 from ck_moe.rule_of_thumb import runnable_plans
 from ck_moe.scratch import Scratch
 from ck_moe.tile_table import TileTable, tile_counts
@@ -31,15 +31,15 @@ class BatchedFacts(NamedTuple):
 
 
 @functools.cache
-def choose_batched_plan(problem: Problem, expected_rows: int, arrives_quantized: bool) -> GroupedPlan:
+def choose_batched_plan(problem: Problem, expected_rows: int) -> GroupedPlan:
     """What a layer would get whose routing gave each expert this many tokens."""
     alone = replace(problem, top_k=1, global_experts=problem.experts)
-    for plan in runnable_plans(alone, max(_FEWEST_TOKENS, expected_rows * problem.experts)):
-        if isinstance(plan, GroupedPlan) and (plan.quantize or not arrives_quantized):
-            return replace(plan, keep=False)
-    up, down = problem.packed_layouts
-    gemms = GemmPlan(max(64, down.panel * up.halves), up.panel, stages=2), GemmPlan(64, down.panel, stages=2)
-    return GroupedPlan(32, *gemms, quantize=True)
+    plans = runnable_plans(alone, max(_FEWEST_TOKENS, expected_rows * problem.experts))
+    # Quantizing takes blocks of 256 weight rows, and a small layer has too few of those to fill memory.
+    blocks = problem.experts * triton.cdiv(problem.intermediate * (1 + problem.gated), 256)
+    starved = expected_rows <= 16 and 4 * blocks <= problem.device.processors
+    chosen = next(plan for plan in plans if isinstance(plan, GroupedPlan) and not (plan.quantize and starved))
+    return replace(chosen, keep=False)
 
 
 def _take_buffers(scratch: Scratch, problem: Problem, rows: int, plan: GroupedPlan) -> tuple[TileTable, Any, Any]:
@@ -68,12 +68,14 @@ def launch_batched(
     up, down, rows = Matrices(*tensors[:4]), Matrices(*tensors[4:]), x.shape[1]
     experts = experts_type.of(up, down, problem.hidden, problem.intermediate, layer.activation, problem.scheme)
     table, activated, inputs = _take_buffers(Scratch(x.device, workspace), problem, rows, plan)
-    if plan.quantize:
+    results = Rows(out.flatten(0, 1))
+    if plan.quantize or x_scales is not None:
+        inputs = inputs or results  # widened rows can wait where their results will go
         source = Rows(x, x_scales), scale_strides, up.smoothing
-        tile_and_quantize(table, counts, plan.tile, *source, inputs, problem.packed_layouts[0], expected_rows)
+        tile_and_convert(table, counts, plan.tile, *source, inputs, problem.packed_layouts[0], expected_rows)
     else:
         tile_counts(table, counts, rows, plan.tile)
         inputs = Rows(x.flatten(0, 1))
     likely_tiles = min(len(table.tiles), problem.experts * triton.cdiv(2 * expected_rows, plan.tile))
     run_grouped(inputs, activated, experts, table, layer, plan, True, likely_tiles)
-    run_grouped(activated, Rows(out.flatten(0, 1)), experts, table, layer, plan, False, likely_tiles)
+    run_grouped(activated, results, experts, table, layer, plan, False, likely_tiles)

@@ -1,4 +1,4 @@
-"""The first launch of the batched experts: it cuts the counts into tiles, and readies live rows for an 8-bit GEMM."""
+"""The first launch of the batched experts: it cuts the counts into tiles, and gives live rows the up GEMM's form."""
 
 import torch
 import triton
@@ -7,7 +7,7 @@ import triton.language as tl
 from ck_moe.grouped import Rows
 from ck_moe.launch import launch
 from ck_moe.packed import PackedLayout, swap_columns
-from ck_moe.primitives import below, start_next_kernel, wait_for_inputs
+from ck_moe.primitives import below, narrow, start_next_kernel, wait_for_inputs, widen
 from ck_moe.quantize import quantize_inputs
 from ck_moe.tile_table import TileTable, group_bins, load_counts, write_tiles
 
@@ -15,7 +15,7 @@ SCALED_COLUMNS = 128  # of an input that arrives quantized, unless a scale cover
 _PANELS = 32  # in one step of a block
 
 
-def tile_and_quantize(
+def tile_and_convert(
     table: TileTable,
     counts: torch.Tensor,
     tile: int,
@@ -26,7 +26,7 @@ def tile_and_quantize(
     layout: PackedLayout,
     expected_rows: int,
 ) -> None:
-    """x is [E, rows, H]. If it has scales, its codes are only put in the order of the weights' columns."""
+    """x is [E, rows, H]. If both it and `out` have scales, its codes only take the order of the weights' columns."""
     experts, rows, _ = x.values.shape
     splits = triton.cdiv(expected_rows * layout.panels, _PANELS)
     sizes = experts, rows, tile, splits, *scale_strides
@@ -46,7 +46,7 @@ def _inputs_kernel(
     x: tl.tensor,
     x_scales: tl.tensor,
     smoothing: tl.tensor,
-    codes: tl.tensor,
+    out: tl.tensor,
     scales: tl.tensor,
     experts: tl.tensor,
     rows: tl.tensor,
@@ -71,11 +71,14 @@ def _inputs_kernel(
             own = first + tl.arange(0, PANELS)[:, None]
             piece, live = expert * rows * W.panels + own, own < pieces
             if x_scales is None:
-                quantize_inputs(x, smoothing, codes, scales, piece, piece // W.panels, expert, live, W)
+                quantize_inputs(x, smoothing, out, scales, piece, piece // W.panels, expert, live, W)
             else:
                 across, k = tl.arange(0, W.panel)[None, :], (own % W.panels).to(tl.int32) * W.panel
-                inside = live & below(k + across, W.depth, W.panel)
-                given = tl.load(x + piece // W.panels * W.depth + k + across, inside, 0.0)
-                tl.store(codes + piece * W.panel + across, swap_columns(given), live)
-                place = expert * expert_stride + own // W.panels * row_stride + k // SCALED_COLUMNS * column_stride
-                tl.store(scales + piece, tl.load(x_scales + place, live), live)
+                place, inside = piece // W.panels * W.depth + k + across, live & below(k + across, W.depth, W.panel)
+                shared = expert * expert_stride + own // W.panels * row_stride + k // SCALED_COLUMNS * column_stride
+                given, scale = tl.load(x + place, inside, 0.0), tl.load(x_scales + shared, live)
+                if scales is None:
+                    tl.store(out + place, narrow(widen(given) * scale, out.dtype.element_ty), inside)
+                else:
+                    tl.store(out + piece * W.panel + across, swap_columns(given), live)
+                    tl.store(scales + piece, scale, live)

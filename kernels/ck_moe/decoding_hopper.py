@@ -54,7 +54,7 @@ def multiply_decoded(
     token_block: gl.shared_memory_descriptor,
     W: gl.constexpr,
 ) -> gl.tensor:
-    """Add the weights at `index` times `token_block` [tokens, depth]. On return nothing reads the blocks any more."""
+    """Add the weights at `index` times `token_block` [tokens, depth]."""
     MMA: gl.constexpr = product.type.layout
     SYNC: gl.constexpr = len(product.shape) == 3
     CHUNKS: gl.constexpr = product.shape[0] if SYNC else 1

@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
 from ck_moe.fragments import rows_layout
-from ck_moe.hopper import block_at, block_bytes, load_scales, load_weights, sync_warps
+from ck_moe.hopper import block_at, block_bytes, finish_reads, load_scales, load_weights, sync_warps
 from ck_moe.layout import expert_matrix, prefetch_rows
 from ck_moe.primitives import below, wait_for_inputs
 from ck_moe.tile_walk import load_work
@@ -66,8 +66,8 @@ def _read(notes: gl.shared_memory_descriptor, stage: gl.tensor, FIELD: gl.conste
 
 
 @gluon.jit
-def await_stage(ring: Ring, stage: gl.tensor, phase: gl.tensor) -> None:
-    mbarrier.wait(ring.filled.index(stage), phase)
+def await_stage(ring: Ring, stage: gl.tensor, phase: gl.tensor, wanted: gl.tensor = True) -> None:
+    mbarrier.wait(ring.filled.index(stage), phase, pred=wanted)
 
 
 @gluon.jit
@@ -141,6 +141,7 @@ def feed(
             token_scales = sources.input_scales + _input_rows(sources, start, count, token, GEMM) * W.panels
         for k in range(0, W.depth, PLAN.depth):
             mbarrier.wait(freed.index(stage), phase)
+            finish_reads(GEMM.decodes)
             if k == 0:
                 post_work(ring.notes, stage, (expert, start, count, block))
             arrived = filled.index(stage)

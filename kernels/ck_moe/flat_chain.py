@@ -7,11 +7,14 @@ import torch
 import triton
 
 from ck_moe import grouped_hopper
+from ck_moe.flat_epilogue import Extras
 from ck_moe.flat_hopper import hopper_kernel
 from ck_moe.flat_plans import FlatPlan, FlatProblem
 from ck_moe.flat_portable import portable_kernel
+from ck_moe.flat_thin import thin_kernel
 from ck_moe.flat_weights import flat_layout
 from ck_moe.gemm_rule import GemmRule
+from ck_moe.hopper import describe_rows
 from ck_moe.launch import launch
 from ck_moe.scratch import Scratch
 from ck_moe.tile_table import ALIGNMENT, TileTable, tile_counts, tile_ids
@@ -52,11 +55,13 @@ def launch_flatmm(
     gemm = GemmRule(False, tile, problem.k, 1, problem.n, 0, quantized, decodes=False, keep=False, flat=True)
     words = values.view(torch.int32) if quantized else values
     blocks = triton.cdiv(layout.stored_rows, plan.rows)
-    if plan.pipeline == "portable":
+    if plan.pipeline != "hopper":
+        kernel, operands = portable_kernel, [a, a_scales, words, scales, out, Extras(*extras)]
+        if plan.pipeline == "thin":
+            kernel, operands = thin_kernel, [*operands, describe_rows(values, plan.rows, plan.depth)]
         groupings = (grouping, None) if problem.masked else (None, grouping)
-        sizes = problem.groups, problem.rows, splits
-        arguments = a, a_scales, words, scales, out, *extras, *groupings, *sizes, layout, plan, gemm, ALIGNMENT
-        launch(portable_kernel, (problem.owners * splits * blocks,), a.device, *arguments, num_warps=plan.warps)
+        arguments = *operands, *groupings, problem.groups, problem.rows, splits, layout, plan, gemm, ALIGNMENT
+        launch(kernel, (problem.owners * splits * blocks,), a.device, *arguments, num_warps=plan.warps)
         return
     table = _take_table(Scratch(a.device, workspace), problem)
     if problem.masked:
@@ -64,6 +69,6 @@ def launch_flatmm(
     else:
         tile_ids(table, grouping, problem.groups)
     sources = grouped_hopper.describe_operands(a, Matrices(words, scales, None, None), layout, plan, gemm)
-    arguments = *sources, a_scales, words, out, *extras, *table, problem.groups, layout, plan, gemm
+    arguments = *sources, a_scales, words, out, Extras(*extras), *table, problem.groups, layout, plan, gemm
     grid = (min(problem.device.processors, len(table.tiles) * blocks),)
     launch(hopper_kernel, grid, a.device, *arguments, **grouped_hopper.launch_options(plan, gemm))

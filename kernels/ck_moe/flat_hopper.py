@@ -18,11 +18,7 @@ def hopper_kernel(
     a_scales: gl.tensor,
     weights: gl.tensor,
     out: gl.tensor,
-    row_scales: gl.tensor,
-    column_scales: gl.tensor,
-    bias: gl.tensor,
-    multiply: gl.tensor,
-    add: gl.tensor,
+    extras: Extras,
     tiles: gl.tensor,
     live_tiles: gl.tensor,
     claimed: gl.tensor,
@@ -32,5 +28,5 @@ def hopper_kernel(
     GEMM: gl.constexpr,
 ) -> None:
     sources = Sources(a, weight_tiles, a_scales, scale_tiles, weights, None)
-    targets = Targets(None, None, out, None, None, None, Extras(row_scales, column_scales, bias, multiply, add))
+    targets = Targets(None, None, out, None, None, None, extras)
     run_ring(sources, (tiles, live_tiles, claimed), targets, groups, W, None, PLAN, GEMM)

@@ -14,8 +14,9 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from ck_moe.feeder import Ring, Sources, feed, fill_arrivals
 from ck_moe.gemm_rule import GemmRule
 from ck_moe.grouped_decoded import decode_and_multiply
-from ck_moe.grouped_direct import multiply_8_bits, multiply_16_bits
+from ck_moe.grouped_direct import multiply_16_bits
 from ck_moe.grouped_output import Targets
+from ck_moe.grouped_scaled import multiply_8_bits
 from ck_moe.hopper import allocate_barriers, allocate_blocks, describe_packed, describe_rows, describe_scales
 from ck_moe.layout import expert_matrix, prefetch_rows
 from ck_moe.packed import PackedLayout

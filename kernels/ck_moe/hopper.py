@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ck_moe.packed import PackedLayout
@@ -84,6 +84,13 @@ def allocate_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_
     for i in gl.static_range(COUNT):
         mbarrier.init(barriers.index(i), ARRIVALS)
     return barriers
+
+
+@gluon.jit
+def finish_reads(WANTED: gl.constexpr) -> None:
+    """Must come between loads from a stage to registers and its refill: TMA overtakes those that a barrier let by."""
+    if WANTED:
+        fence_async_shared()
 
 
 @gluon.jit

@@ -63,7 +63,7 @@ class GemmPlan(CompileTime):
     blocks: int = 0  # persistent blocks for each multiprocessor; 0 starts a block for each piece of work
     band: int = 1  # token tiles that are walked together
     prefetch: int = 0  # weights that a block requests into L2 before its inputs are ready; "hopper" only
-    pipeline: str = "portable"  # plain Triton, or "hopper": warp-specialised Gluon with TMA
+    pipeline: str = "portable"  # plain Triton, or "hopper": warp-specialised Gluon with TMA; a flatmm also has "thin"
     widths: int = 1  # token widths, halving from the tile's, where "hopper" decodes weights; short tiles take less
 
 

@@ -31,12 +31,15 @@ class _Address(NamedTuple):
 
 class Step(NamedTuple):
     launch: Launch
-    blanks: list[tuple[int, int, int]]  # position among the arguments, operand, and byte offset into it
+    # Position among the arguments, field if that argument is a named tuple, operand, and byte offset into it.
+    blanks: list[tuple[int, str | None, int, int]]
 
     def arguments(self, addresses: Sequence[int]) -> list[Any]:
         filled = list(self.launch.args)
-        for position, operand, offset in self.blanks:
-            if isinstance(filled[position], TensorDescriptor):
+        for position, field, operand, offset in self.blanks:
+            if field:
+                filled[position] = filled[position]._replace(**{field: addresses[operand] + offset})
+            elif isinstance(filled[position], TensorDescriptor):
                 filled[position] = copy.copy(filled[position])
                 filled[position].base = _Address(addresses[operand] + offset)
             else:
@@ -56,11 +59,17 @@ def write_script(chain: Chain, facts: tuple[Any, ...], signature: Signature, dev
     steps = [Step(launch, []) for launch in launches]
     for launch, blanks in steps:
         for position, argument in enumerate(launch.args):
-            view = argument.base if isinstance(argument, TensorDescriptor) else argument
-            if isinstance(view, torch.Tensor):
-                offset = int(view.storage_offset()) * view.element_size()
-                blanks.append((position, operand_of[view.untyped_storage()], offset))
+            for field, view in _views(argument).items():
+                if isinstance(view, torch.Tensor):
+                    offset = int(view.storage_offset()) * view.element_size()
+                    blanks.append((position, field, operand_of[view.untyped_storage()], offset))
     return steps
+
+
+def _views(argument: Any) -> dict[str | None, Any]:
+    if hasattr(type(argument), "_asdict"):
+        return argument._asdict()
+    return {None: argument.base if isinstance(argument, TensorDescriptor) else argument}
 
 
 @functools.lru_cache(maxsize=1024)

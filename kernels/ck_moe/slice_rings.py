@@ -16,7 +16,16 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ck_moe.decoding_hopper import multiply_decoded, sync_product
-from ck_moe.hopper import block_at, block_bytes, describe_packed, describe_rows, load_scales, load_weights, sync_warps
+from ck_moe.hopper import (
+    block_at,
+    block_bytes,
+    describe_packed,
+    describe_rows,
+    finish_reads,
+    load_scales,
+    load_weights,
+    sync_warps,
+)
 from ck_moe.layout import PANEL
 from ck_moe.packed import PackedLayout
 from ck_moe.plans import OneKernelPlan
@@ -91,6 +100,7 @@ def feed(ring: SliceRing, work: gl.tuple, W: gl.constexpr, PLAN: gl.constexpr, I
     STAGES: gl.constexpr = ring.barriers.shape[0] // 2
     for step in range(work[2] * step_count(W, PLAN, IS_UP)):
         mbarrier.wait(ring.barriers.index(STAGES + step % STAGES), step // STAGES & 1 ^ 1)
+        finish_reads(W.packed)
         _request(ring, step, work, W, PLAN, IS_UP)
 
 
@@ -145,5 +155,6 @@ def multiply_step(
         mbarrier.arrive(ring.barriers.index(STAGES + stage))
     elif step + STAGES < work[2] * step_count(W, PLAN, IS_UP):
         sync_warps()
+        finish_reads(W.packed)
         _request(ring, step + STAGES, work, W, PLAN, IS_UP)
     return product

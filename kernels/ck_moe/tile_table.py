@@ -37,9 +37,9 @@ def tile_counts(table: TileTable, counts: torch.Tensor, rows: int, tile: int) ->
 def tile_ids(table: TileTable, ids: torch.Tensor, groups: int) -> None:
     """The contiguous form: a tile for each run of equal ids. At worst that is one for each row."""
     steps = triton.cdiv(len(ids), _STEP_TILES * ALIGNMENT)
-    share = triton.cdiv(steps, _MOST_BLOCKS) * _STEP_TILES * ALIGNMENT
+    share = triton.cdiv(steps, _MOST_BLOCKS)
     arguments = ids, *table, groups, len(ids), share, _STEP_TILES, ALIGNMENT
-    launch(_ids_kernel, (triton.cdiv(len(ids), share),), ids.device, *arguments, num_warps=8)
+    launch(_ids_kernel, (triton.cdiv(steps, share),), ids.device, *arguments, num_warps=16)
 
 
 @triton.jit
@@ -103,6 +103,25 @@ def _run_edges(
 
 
 @triton.jit
+def _runs_before(
+    ids: tl.tensor, end: tl.tensor, groups: tl.tensor, STEP: tl.constexpr, ALIGNMENT: tl.constexpr
+) -> tl.tensor:
+    """The GEMM waits for this, so each thread compares four neighbours from one load."""
+    runs = tl.zeros((STEP // 4,), tl.int32)
+    for first in range(0, end, STEP):
+        row = first + 4 * tl.arange(0, STEP // 4)
+        before = tl.load(ids + row - 1, (row < end) & (row % ALIGNMENT != 0), -1)
+        four = tl.load(ids + row[:, None] + tl.arange(0, 4)[None, :], row[:, None] < end, -1)
+        even, odd = tl.split(four.reshape(STEP // 4, 2, 2))
+        pairs = tl.split(even), tl.split(odd)
+        for i in tl.static_range(4):
+            group = pairs[i % 2][i // 2]
+            runs += ((group >= 0) & (group < groups) & (group != before)).to(tl.int32)
+            before = group
+    return tl.sum(runs)
+
+
+@triton.jit
 def _later(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b)
 
@@ -122,12 +141,9 @@ def _ids_kernel(
     STEP: tl.constexpr = TILES * ALIGNMENT
     start_next_kernel()
     wait_for_inputs()
-    own = tl.program_id(0) * share
-    earlier = tl.zeros((8 * STEP,), tl.int32)
-    for first in range(0, own, 8 * STEP):
-        earlier += _run_edges(ids, first + tl.arange(0, 8 * STEP), own, groups, -1, ALIGNMENT)[1].to(tl.int32)
-    count = tl.sum(earlier)
-    for first in range(own, tl.minimum(own + share, rows), STEP):
+    own = tl.program_id(0) * share * STEP
+    count = _runs_before(ids, own, groups, 16 * STEP, ALIGNMENT)
+    for first in range(own, tl.minimum(own + share * STEP, rows), STEP):
         row = first + tl.arange(0, STEP)
         group, starts = _run_edges(ids, row, rows, groups, -1, ALIGNMENT)
         ends = _run_edges(ids, row, rows, groups, 1, ALIGNMENT)[1]

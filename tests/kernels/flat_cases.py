@@ -17,14 +17,14 @@ from tests.kernels.plans import ON_HOPPER
 FP8 = torch.float8_e4m3fn
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": FP8, "int8": torch.int8}
 FORMS = ("contiguous", "masked")
-PIPELINES = ["portable", pytest.param("hopper", marks=ON_HOPPER)]
+PIPELINES = ["portable", *(pytest.param(name, marks=ON_HOPPER) for name in ("hopper", "thin"))]
 
 
 def plan_for(pipeline, dtype):
     panel = 128 // dtype.itemsize
     if pipeline == "hopper":
         return FlatPlan(128, GemmPlan(256, panel, 3, blocks=1, band=2, prefetch=65536, pipeline="hopper"))
-    return FlatPlan(64, GemmPlan(128, panel, 2, prefetch=16384, widths=2), splits=2)
+    return FlatPlan(32 if pipeline == "thin" else 64, GemmPlan(128, panel, 2, prefetch=16384, pipeline=pipeline), 2)
 
 
 def forced(plan):

@@ -76,7 +76,9 @@ def test_input_that_arrives_quantized_is_not_rounded_again(device, name, hidden,
     shape = {"columns": (4, 2, 70), "row": (4, 1, 70), "all": (1, 1, 1)}[sharing]
     scales = (0.5 + torch.rand(shape)).to(device).mT  # by column, as DeepEP delivers them
     x = codes.double() * (scales.repeat_interleave(128, 2)[..., :hidden] if sharing == "columns" else scales)
-    out = run(layer, codes, COUNTS, x_scales=scales, expected_rows=2)
+    out = run(layer, codes, COUNTS, "quantizing", x_scales=scales)
+
+    assert_accurate(run(layer, codes, COUNTS, "grouped", x_scales=scales), layer.expected(*as_batch(x, COUNTS)))
 
     rows, _, ids = as_batch(x, COUNTS)
     blocks, panel = (layer.scheme.w13_block, layer.scheme.w2_block), layer.problem().packed_layouts[1].panel
@@ -101,7 +103,7 @@ def test_every_hint_fits_the_workspace_and_gives_right_results(device, name):
     for expected_rows in ck_moe.batched_warmup_rows(problem, 70):
         out = run(layer, x, COUNTS, expected_rows=expected_rows)
         if name:
-            plan = ck_moe.batched_chain.choose_batched_plan(problem, expected_rows, False)
+            plan = ck_moe.batched_chain.choose_batched_plan(problem, expected_rows)
             layer.assert_right(out, batch, plan.quantize)
         else:
             assert_accurate(out, layer.expected(*batch))
@@ -147,6 +149,7 @@ def test_a_graph_follows_its_counts_at_a_real_size(device, name):
         (lambda x: {"x": x.to(FP8), "x_scales": x.float()[..., :3]}, "x_scales must be float32"),
         (lambda x: {"counts": x[:, 0, 0]}, "counts must be int32"),
         (lambda x: {"out": x[:, :1]}, "out must be contiguous"),
+        (lambda x: {"out": x}, "out must not overlap x"),
         (lambda x: {"workspace": x[0, 0]}, "size it with batched_workspace_bytes"),
         (lambda x: {"plan": plans.ONE_KERNEL}, "plan must be a GroupedPlan"),
         (lambda x: {"out": (w := x.new_empty(2**20))[: x.numel()].view(x.shape), "workspace": w}, "overlap workspace"),
