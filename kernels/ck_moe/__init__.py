@@ -2,8 +2,8 @@
 
 from ck_moe.activation import Activation
 from ck_moe.batched import batched_experts, batched_warmup_rows, batched_workspace_bytes, takes_fp8_inputs
-from ck_moe.flat_ops import flatmm_contiguous, flatmm_masked
-from ck_moe.flat_weights import FlatWeights, shuffle_weights
+from ck_moe.flat.ops import flatmm_contiguous, flatmm_masked
+from ck_moe.flat.weights import FlatWeights, shuffle_weights
 from ck_moe.lists.flatmm import flatmm_list
 from ck_moe.lists.gemm import grouped_gemm, grouped_gemm_persistent
 from ck_moe.moe import fused_experts, fused_moe, workspace_bytes
@@ -11,9 +11,9 @@ from ck_moe.plans import Problem
 from ck_moe.prepare import prepare_experts
 from ck_moe.quantized import TWELVE_BIT, Quantized, Scheme, pack_weights, unpack_weights
 from ck_moe.routing import MAX_EXPERTS, MAX_TOP_K, Routing, route
+from ck_moe.rowwise.smooth_quant import smooth_quant
+from ck_moe.rowwise.softmax import softmax
 from ck_moe.schedule import choose_plan, plan_source, warmup_token_counts
-from ck_moe.smooth_quant_op import smooth_quant
-from ck_moe.softmax_op import softmax
 from ck_moe.sort import SortedSlots
 from ck_moe.sort_op import sort_slots
 from ck_moe.weights import Experts

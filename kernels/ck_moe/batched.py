@@ -14,7 +14,7 @@ from ck_moe.batched_chain import (
 )
 from ck_moe.batched_inputs import SCALED_COLUMNS
 from ck_moe.epilogues import LayerRule
-from ck_moe.flat_ops import check_grouping
+from ck_moe.flat.ops import check_grouping
 from ck_moe.launch import check_apart, dense
 from ck_moe.limits import find_fault
 from ck_moe.moe import check_devices, checked_output, checked_workspace

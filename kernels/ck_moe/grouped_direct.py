@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from ck_moe.epilogues import finish_down, finish_up, load_routing_weights
 from ck_moe.feeder import Ring, advance, await_stage, await_work, release_previous, skip_work
-from ck_moe.flat_epilogue import finish_flat
+from ck_moe.flat.epilogue import finish_flat
 from ck_moe.fragments import outputs_layout
 from ck_moe.grouped_output import Targets, output_rows, store_rows
 from ck_moe.primitives import below

@@ -52,7 +52,7 @@ def _start_piece(
 def _piece_scales(
     token_scales: gl.tensor, ring: Ring, stage: gl.tensor, PIECE: gl.constexpr, W: gl.constexpr
 ) -> gl.tensor:
-    if W.block_rows > 1:
+    if W is not None and W.block_rows > 1:
         COUNT: gl.constexpr = 16 if W.block_rows % (128 // W.halves) else W.halves
         token_scales = _scale_columns(token_scales, ring, stage, PIECE, COUNT, W)
     return token_scales
@@ -67,52 +67,55 @@ def _add_piece(total: gl.tensor, running: gl.tensor, scales: gl.tensor) -> gl.tu
 
 
 @gluon.jit
-def _scaled_product(
+def product_of_8_bits(
     ring: Ring,
     stage: gl.tensor,
     phase: gl.tensor,
+    steps: gl.tensor,
     W: gl.constexpr,
-    PLAN: gl.constexpr,
-    GEMM: gl.constexpr,
+    GATHERED: gl.constexpr,
     HALF: gl.constexpr,
 ) -> gl.tuple:
     """Half a tile, from the stage that has just arrived on. Returns it with the next stage and phase.
 
+    W is None where the weights have no scales.
+
     The tensor core's own fp8 sums are coarse, and pieces of 128 stored rows leave registers for sums in fp32. The
     tensor core rests unless those take less time than the other warpgroup's MMA, so all else happens under an MMA.
     """
-    TOKENS: gl.constexpr = GEMM.tile // 2
-    STEPS: gl.constexpr = (W.depth + PLAN.depth - 1) // PLAN.depth
+    TOKENS: gl.constexpr = ring.tokens.shape[1]
+    STAGES: gl.constexpr = ring.weights.shape[0]
+    WIDE: gl.constexpr = ring.weights.shape[1] == 256
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32])
     left, right = gl.zeros((TOKENS, 128), gl.float32, MMA), gl.zeros((TOKENS, 128), gl.float32, MMA)
     partial = gl.zeros((TOKENS, 128), gl.int32 if ring.tokens.dtype.is_int() else gl.float32, MMA)
-    if GEMM.is_up:
+    if GATHERED:
         hopper.fence_async_shared()  # cp.async writes are not ordered with wgmma's reads
-    for step in range(STEPS):
+    for step in range(steps):
         running = _start_piece(partial, ring, stage, 0, HALF)
         release_previous(ring, stage, step > 0)
         token_scales = _token_scales(ring, stage, left, HALF)
         scales = _piece_scales(token_scales, ring, stage, 0, W)
-        if PLAN.rows == 256:
+        if WIDE:
             left, partial = _add_piece(left, running, scales)
             running = _start_piece(partial, ring, stage, 1, HALF)
             scales = _piece_scales(token_scales, ring, stage, 1, W)
-        stage, phase = advance(stage, phase, PLAN.stages)
-        await_stage(ring, stage, phase, step < STEPS - 1)
-        if GEMM.is_up:
+        stage, phase = advance(stage, phase, STAGES)
+        await_stage(ring, stage, phase, step < steps - 1)
+        if GATHERED:
             hopper.fence_async_shared()
-        if PLAN.rows == 256:
+        if WIDE:
             right, partial = _add_piece(right, running, scales)
         else:
             left, partial = _add_piece(left, running, scales)
-    if W.block_rows == 1:  # a scale for each row: once is enough, from the last stage
-        last = gl.where(stage == 0, PLAN.stages, stage) - 1
+    if W is not None and W.block_rows == 1:  # a scale for each row: once is enough, from the last stage
+        last = gl.where(stage == 0, STAGES, stage) - 1
         left = _scale_columns(left, ring, last, 0, 128, W)
-        if PLAN.rows == 256:
+        if WIDE:
             right = _scale_columns(right, ring, last, 1, 128, W)
-    finish_reads(True)  # Earlier stages need none: their scales went into sums before the next MMA.
+    finish_reads(W is not None)  # Earlier stages need none: their scales went into sums before the next MMA.
     release_previous(ring, stage, True)
-    return gl.join(left, right).permute(0, 2, 1).reshape(TOKENS, 256) if PLAN.rows == 256 else left, stage, phase
+    return gl.join(left, right).permute(0, 2, 1).reshape(TOKENS, 256) if WIDE else left, stage, phase
 
 
 @gluon.jit
@@ -129,6 +132,7 @@ def multiply_8_bits(
     out = targets.out
     TOKENS: gl.constexpr = GEMM.tile // 2
     OUTPUTS: gl.constexpr = PLAN.rows // W.halves
+    STEPS: gl.constexpr = (W.depth + PLAN.depth - 1) // PLAN.depth
     LAYOUT: gl.constexpr = outputs_layout(TOKENS, OUTPUTS)
     line = HALF * TOKENS + gl.arange(0, TOKENS, gl.SliceLayout(1, LAYOUT))[:, None]
     column = gl.arange(0, OUTPUTS, gl.SliceLayout(0, LAYOUT))[None, :]
@@ -139,7 +143,7 @@ def multiply_8_bits(
         expert, start, count, block = work
         if count > HALF * TOKENS:
             row = output_rows(targets, work, line, GEMM)
-            total, stage, phase = _scaled_product(ring, stage, phase, W, PLAN, GEMM, HALF)
+            total, stage, phase = product_of_8_bits(ring, stage, phase, STEPS, W, GEMM.is_up, HALF)
             outputs = block * OUTPUTS + (column if GEMM.flat else swap_digits(column))
             routing_weight = load_routing_weights(targets.routing_weights, start + line, line < count)
             result = finish_product(total, routing_weight, targets, expert, row, outputs, W, LAYER, GEMM)

@@ -26,6 +26,15 @@ class Device:
     def is_hopper(self) -> bool:
         return self.arch == "sm90"
 
+    @property
+    def predates_fp8(self) -> bool:
+        """Triton refuses the type on such a GPU."""
+        return self.arch.startswith("sm") and int(self.arch[2:]) < 89
+
+    def check_fp8(self, name: str, dtype: torch.dtype) -> None:
+        if dtype == torch.float8_e4m3fn and self.predates_fp8:
+            raise ValueError(f"{name} float8_e4m3fn needs sm89 or later, and this GPU is {self.arch}")
+
 
 class Launch(NamedTuple):
     kernel: Any

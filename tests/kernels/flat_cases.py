@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import ck_moe
-from ck_moe import flat_ops, reference
-from ck_moe.flat_plans import FlatPlan
+from ck_moe import reference
+from ck_moe.flat import ops
+from ck_moe.flat.plans import FlatPlan
 from ck_moe.plans import GemmPlan
 from tests.kernels.layers import Poisoned, assert_same_bits, bits, normal
 from tests.kernels.plans import ON_HOPPER
@@ -28,7 +29,7 @@ def plan_for(pipeline, dtype):
 
 
 def forced(plan):
-    return mock.patch.object(flat_ops, "choose_flat_plan", return_value=plan) if plan else contextlib.nullcontext()
+    return mock.patch.object(ops, "choose_flat_plan", return_value=plan) if plan else contextlib.nullcontext()
 
 
 def operand(*shape, dtype, device, whole):

@@ -37,6 +37,10 @@ def meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+def compile_all(launches):
+    return [(each.kernel, each.kernel.warmup(*each.args, grid=each.grid, **each.options)) for each in launches]
+
+
 class MetaLayer:
     """A layer with no memory behind it. `loaded` turns on every option at once."""
 
@@ -69,8 +73,7 @@ class MetaLayer:
 
     def kernels(self, tokens, plan=None):
         """What Triton makes of each launch of one call."""
-        launches = self.launches(tokens, plan=plan)
-        return [(each.kernel, each.kernel.warmup(*each.args, grid=each.grid, **each.options)) for each in launches]
+        return compile_all(self.launches(tokens, plan=plan))
 
 
 def quantized_calls(device):
@@ -86,6 +89,27 @@ def quantized_calls(device):
                 yield layer, 1 if path == "one-kernel" else MOST_TOKENS, None
 
 
+def masked_and_contiguous_calls(device):
+    """Each flatmm kernel with every option, and the batched layer."""
+    eight_bits = torch.int8 if device.predates_fp8 else torch.float8_e4m3fn
+    counts, ids = meta(8, dtype=torch.int32), meta(8192, dtype=torch.int32)
+    for dtype, expected_rows in ((eight_bits, 4), (torch.float16, 40), (eight_bits, 1024)):
+        weights = ck_moe.shuffle_weights(meta(8, 2880, 704, dtype=dtype), meta(8, 2880), meta(8, 2880))
+        a_scales = meta(8192, 6 if dtype.itemsize == 1 else 1)
+        options = {"a_scales": a_scales, "multiply": meta(8192, 2880), "add": meta(8192, 2880)}
+        ck_moe.flatmm_contiguous(meta(8192, 704, dtype=dtype), weights, ids, expected_rows=expected_rows, **options)
+    ck_moe.flatmm_masked(meta(8, 128, 704, dtype=eight_bits), weights, counts)
+    for depth in (9, 16):
+        ck_moe.flatmm_masked(meta(8, 4, depth), ck_moe.shuffle_weights(meta(8, 50, depth)), counts)
+    if device.is_hopper:
+        experts = MetaLayer(device, 8, 1, 2048, 768, scheme=SCHEMES["fp8-block"]).experts
+        x, scales = meta(8, 256, 2048, dtype=eight_bits), meta(8, 256, 16, dtype=torch.float32)
+        for expected_rows in (1, 256):
+            ck_moe.batched_experts(x, experts, counts, x_scales=scales, expected_rows=expected_rows)
+    else:
+        ck_moe.batched_experts(meta(8, 256, 704), MetaLayer(device, 8, 1, 704, 384).experts, counts)
+
+
 def compile_kernels(device):
     """The most shared memory that each kernel takes, over the library's own plans and the tests' forced ones."""
     layer = MetaLayer(device, 32, 4, 2880, 688, loaded=True)
@@ -93,12 +117,15 @@ def compile_kernels(device):
     calls = [(tokens, None) for tokens in last_of_each.values()] + [(1, plans.ONE_KERNEL), (MOST_TOKENS, plans.GROUPED)]
     if device.is_hopper:
         calls += [(1, plans.HOPPER_ONE_KERNEL), (MOST_TOKENS, plans.HOPPER_GROUPED)]
-    shared = {}
+    with recording(device) as launches:
+        masked_and_contiguous_calls(device)
     for each, tokens, plan in [*((layer, *call) for call in calls), *quantized_calls(device)]:
-        for source, compiled in each.kernels(tokens, plan):
-            assert compiled.asm["cubin" if "cubin" in compiled.asm else "hsaco"]
-            name = f"{source.__module__}.{source.__name__}"
-            shared[name] = max(shared.get(name, 0), compiled.metadata.shared)
+        launches += each.launches(tokens, plan=plan)
+    shared = {}
+    for source, compiled in compile_all(launches):
+        assert compiled.asm["cubin" if "cubin" in compiled.asm else "hsaco"]
+        name = f"{source.__module__}.{source.__name__}"
+        shared[name] = max(shared.get(name, 0), compiled.metadata.shared)
     return shared
 
 

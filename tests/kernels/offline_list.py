@@ -7,7 +7,7 @@ import triton
 
 import ck_moe
 from ck_moe.launch import recording
-from tests.kernels.offline import TARGETS, CompileOnlyDriver, meta
+from tests.kernels.offline import TARGETS, CompileOnlyDriver, compile_all, meta
 
 FP8 = torch.float8_e4m3fn
 
@@ -27,8 +27,7 @@ def flatmm(dtype, groups=2, rows=16):
 def compiled(device, calls):
     with recording(device) as launches:
         calls()
-    kernels = [(each.kernel, each.kernel.warmup(*each.args, grid=each.grid, **each.options)) for each in launches]
-    return {binary.hash: (f"{source.__module__}.{source.__name__}", binary) for source, binary in kernels}
+    return {binary.hash: (f"{source.__module__}.{source.__name__}", binary) for source, binary in compile_all(launches)}
 
 
 def first_calls():

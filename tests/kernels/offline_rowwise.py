@@ -9,7 +9,7 @@ import triton
 
 import ck_moe
 from ck_moe.launch import recording
-from tests.kernels.offline import TARGETS, CompileOnlyDriver, meta
+from tests.kernels.offline import TARGETS, CompileOnlyDriver, compile_all, meta
 
 SOFTMAXES = {
     "held": ((65536, 1000), 1),
@@ -37,8 +37,7 @@ def calls(device):
 def compile_call(call, device):
     with recording(device) as launches:
         call()
-    for each in launches:
-        compiled = each.kernel.warmup(*each.args, grid=each.grid, **each.options)
+    for _, compiled in compile_all(launches):
         yield {
             "shared": compiled.metadata.shared,
             "threads": compiled.metadata.num_warps * compiled.metadata.target.warp_size,

@@ -13,10 +13,11 @@ import ck_moe
 from tests.kernels.offline import TARGETS
 
 ROOT = Path(__file__).parents[2]
+FOR_HOPPER_PLANS = {"ck_moe.tile_table._ids_kernel", "ck_moe.batched_inputs._inputs_kernel"}
 
 
-def offline(arch, task):
-    command = [sys.executable, "-m", "tests.kernels.offline", arch, task]
+def offline(*arguments, module="offline"):
+    command = [sys.executable, "-m", f"tests.kernels.{module}", *arguments]
     result = subprocess.run(
         command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True
     )
@@ -25,11 +26,16 @@ def offline(arch, task):
 
 
 def kernels_in_the_source(arch):
-    """A kernel is a jitted function whose name ends in `kernel`; those in Gluon are for Hopper alone."""
+    """A kernel is a jitted function whose name ends in `kernel`. `lists` and `rowwise` have tests of their own."""
     languages = "triton|gluon" if arch == "sm90" else "triton"
-    pattern = re.compile(rf"@(?:{languages})\.jit.*\ndef (?!start_next_kernel)(\w*kernel)\(")
-    files = Path(ck_moe.__file__).parent.glob("*.py")
-    return {f"ck_moe.{file.stem}.{name}" for file in files for name in pattern.findall(file.read_text())}
+    pattern = re.compile(rf"@(?:{languages})\.jit(?:\([^)]*\))?\ndef (?!start_next_kernel)(\w*kernel)\(")
+    names = {
+        f"{package.__name__}.{file.stem}.{name}"
+        for package in (ck_moe, ck_moe.flat)
+        for file in Path(package.__file__).parent.glob("*.py")
+        for name in pattern.findall(file.read_text())
+    }
+    return names if arch == "sm90" else names - FOR_HOPPER_PLANS
 
 
 @pytest.mark.parametrize("arch", TARGETS)

@@ -39,7 +39,8 @@ def test_results_match_and_dead_rows_harm_nothing(device, pipeline, form, dtype,
 def test_any_sizes_with_the_librarys_own_plans(device, data):
     dtype = data.draw(st.sampled_from(list(DTYPES.values())))
     scales = data.draw(st.sampled_from([None, "lines", "tensor", *(["blocks"] if dtype.itemsize == 1 else [])]))
-    rows, n, k = (data.draw(st.integers(1, most)) for most in (150, 200, 300))
+    rows, n = data.draw(st.integers(1, 150)), data.draw(st.integers(1, 200))
+    k = data.draw(st.integers(1, 19)) * data.draw(st.sampled_from([16, 16, 13, 1]))  # Hopper's kernels need 16 bytes
     counts = [rows, *data.draw(st.lists(st.integers(0, rows), max_size=3))]
     flat = Flat.random(device, dtype, counts, n, k, rows, scales, data.draw(st.booleans()), whole=True)
     options = {"expected_rows": data.draw(st.sampled_from([None, 0, 3, 40, 10**6]))}

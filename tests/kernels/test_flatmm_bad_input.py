@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import ck_moe
+from ck_moe.launch import recording
 from tests.kernels.flat_cases import FP8, Flat
+from tests.kernels.offline import TARGETS
 
 META = {"device": "meta"}
 
@@ -67,3 +69,9 @@ def test_contiguous(device):
         ck_moe.flatmm_contiguous(flat.a, weights, flat.ids)
     with pytest.raises(ValueError, match=r"group_ids must be int32 or int64 of shape \[4\]"):
         ck_moe.flatmm_contiguous(flat.a[0], weights, flat.ids)
+
+
+def test_fp8_on_a_gpu_without_it(device):
+    call = Flat.random(device, FP8, [1, 2], rows=4).caller("masked")
+    with recording(TARGETS["sm80"][1]), pytest.raises(ValueError, match="a in float8_e4m3fn needs sm89"):
+        call()

@@ -19,7 +19,7 @@ from tests.kernels.layers import (
     normal,
     poisoned_call,
 )
-from tests.kernels.quantized_layers import QuantizedLayer, on_each_path
+from tests.kernels.quantized_layers import ONE_OF_EACH, QuantizedLayer, on_each_path
 
 pytestmark = pytest.mark.gpu
 
@@ -112,6 +112,20 @@ def assert_replays(experts, tokens, plan):
             workspace.fill_(POISON)
             graph.replay()
             assert_same_bits(out, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "intermediate", "token_counts"),
+    [("fp8-channel", 7168, (4096,)), *((name, 1024, (4, 64, 2048)) for name in ONE_OF_EACH)],
+)
+def test_hundreds_of_calls_at_a_real_size_give_the_same_bits(device, name, intermediate, token_counts):
+    """Stores clog the path to shared memory, and a refill of a stage then overtakes loads that are not fenced."""
+    layer = QuantizedLayer.random(device, name, experts=8, hidden=4096, intermediate=intermediate)
+    experts = layer.prepare()
+    for tokens in token_counts:
+        x, weights, ids = layer.batch(tokens)
+        first = ck_moe.fused_experts(x, experts, weights, ids)
+        assert sum((ck_moe.fused_experts(x, experts, weights, ids) != first).any() for _ in range(300)) == 0
 
 
 def test_two_streams_at_once(device, grouped_plan):

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 import ck_moe
 from ck_moe import reference
 from ck_moe.launch import FLOATS, INTERPRETED
-from ck_moe.softmax_axes import Rows
-from ck_moe.softmax_op import launch_softmax
-from ck_moe.softmax_plan import Cut, choose_access, plan_for
+from ck_moe.rowwise.softmax import launch_softmax
+from ck_moe.rowwise.softmax_axes import Rows
+from ck_moe.rowwise.softmax_plan import Cut, choose_access, plan_for
 from tests.kernels.layers import assert_same_bits, examples, normal
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, on infinities

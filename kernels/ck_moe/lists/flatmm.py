@@ -8,8 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ck_moe.flat_epilogue import Extras, check_inputs, finish_flat, result_dtype, split_scales
-from ck_moe.flat_weights import FlatWeights
+from ck_moe.flat.epilogue import Extras, check_inputs, finish_flat, result_dtype, split_scales
+from ck_moe.flat.weights import FlatWeights
 from ck_moe.launch import dense_or_none, describe, launch
 from ck_moe.layout import swap_digits
 from ck_moe.lists import plans

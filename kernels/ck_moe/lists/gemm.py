@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ck_moe.flat_epilogue import result_dtype
+from ck_moe.flat.epilogue import result_dtype
 from ck_moe.launch import FLOATS
 from ck_moe.lists.launches import run_listed, run_matrices
 from ck_moe.lists.outputs import allocate_outputs, output_starts

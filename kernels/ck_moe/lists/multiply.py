@@ -6,6 +6,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from ck_moe.feeder import Ring, advance, await_stage, await_work, release_previous
 from ck_moe.fragments import outputs_layout
+from ck_moe.grouped_scaled import product_of_8_bits
 from ck_moe.lists.problems import Listing, Matrix, from_corner, load_gemm, part_of_output, store_tile
 
 _STRIP = gl.constexpr(32)
@@ -108,32 +109,11 @@ def _multiply_16_bits(ring: Ring, listing: Listing, PLAN: gl.constexpr, HALF: gl
 
 
 @gluon.jit
-def _add_step(total: gl.tensor, ring: Ring, stage: gl.tensor, FIRST: gl.constexpr, HALF: gl.constexpr) -> gl.tensor:
-    a, b = ring.tokens.index(2 * stage + HALF), ring.weights.index(stage).slice(FIRST, total.shape[1]).permute((1, 0))
-    running = hopper.warpgroup_mma(a, b, gl.zeros_like(total), use_acc=False, is_async=True)
-    operands = hopper.warpgroup_mma_wait(0, (running,)), total
-    # Impure, or LLVM moves it below the next MMA, and the registers run out.
-    return gl.inline_asm_elementwise("add.f32 $0, $1, $2;", "=f,f,f", operands, gl.float32, False, 1)
-
-
-@gluon.jit
 def _multiply_fp8(ring: Ring, listing: Listing, PLAN: gl.constexpr, HALF: gl.constexpr) -> None:
-    """The tensor core's own fp8 sums are coarse. Half the columns at a time leave registers for sums in fp32."""
-    ROWS: gl.constexpr = PLAN.rows // 2
-    WIDTH: gl.constexpr = PLAN.columns // 2
-    zeros = gl.zeros((ROWS, WIDTH), gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 32]))
     stage, phase = 0, 0
     work = await_work(ring, stage, phase)
     while work[2] > 0:
-        left, right = zeros, zeros
-        for _ in range(work[2]):
-            await_stage(ring, stage, phase)
-            left = _add_step(left, ring, stage, 0, HALF)
-            await_stage(ring, stage, phase)  # passes at once, but ptxas moves no sums across it
-            right = _add_step(right, ring, stage, WIDTH, HALF)
-            stage, phase = advance(stage, phase, PLAN.stages)
-            release_previous(ring, stage, True)
-        total = gl.join(left, right).permute(0, 2, 1).reshape(ROWS, PLAN.columns)
+        total, stage, phase = product_of_8_bits(ring, stage, phase, work[2], None, False, HALF)
         _store_strips(_output_tile(listing, work, PLAN, HALF), _to_words(total, listing.out.dtype.element_ty), 0)
         work = await_work(ring, stage, phase)
 

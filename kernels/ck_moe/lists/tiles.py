@@ -11,8 +11,8 @@ from ck_moe.primitives import narrow
 
 def as_operand(tensor: torch.Tensor) -> torch.Tensor:
     """Where the GPU has no e4m3, fp8 goes in as unsigned bytes, which `load_tile` decodes."""
-    arch = describe(tensor.device).arch
-    is_native = tensor.dtype != torch.float8_e4m3fn or (arch.startswith("sm") and int(arch[2:]) >= 89)
+    device = describe(tensor.device)
+    is_native = tensor.dtype != torch.float8_e4m3fn or (device.arch.startswith("sm") and not device.predates_fp8)
     return tensor if is_native else tensor.view(torch.uint8)
 
 

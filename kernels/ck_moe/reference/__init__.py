@@ -12,7 +12,7 @@ from ck_moe.reference.layer import (
     route,
     sort_slots,
 )
-from ck_moe.reference.list_twin import grouped_gemm, grouped_gemm_persistent
+from ck_moe.reference.lists import grouped_gemm, grouped_gemm_persistent
 from ck_moe.reference.rowwise import smooth_quant, softmax
 
 __all__ = [

@@ -63,9 +63,7 @@ def _check(x: torch.Tensor, smoothing: torch.Tensor, ids: torch.Tensor | None) -
 def _smooth_quant(
     x: torch.Tensor, smoothing: torch.Tensor, ids: torch.Tensor | None, codes: torch.Tensor, scales: torch.Tensor
 ) -> None:
-    arch = describe(x.device).arch
-    if codes.dtype == torch.float8_e4m3fn and arch.startswith("sm") and int(arch[2:]) < 89:
-        raise ValueError(f"dtype float8_e4m3fn needs sm89 or later, and this GPU is {arch}")
+    describe(x.device).check_fp8("dtype", codes.dtype)
     if not codes.numel():
         return
     width = x.shape[1]

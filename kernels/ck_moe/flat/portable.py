@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from ck_moe.flat_epilogue import Extras
-from ck_moe.flat_walk import Grouping, Operands, RowTile, live_rows, store_tile, walk_tiles
+from ck_moe.flat.epilogue import Extras
+from ck_moe.flat.walk import Grouping, Operands, RowTile, live_rows, store_tile, walk_tiles
 from ck_moe.layout import swap_digits
 from ck_moe.primitives import start_next_kernel
 from ck_moe.streaming import accumulate

@@ -8,7 +8,15 @@ import triton
 import triton.language as tl
 
 from ck_moe.primitives import start_next_kernel, wait_for_inputs
-from ck_moe.softmax_tiles import column_limits, load_tile, own_rows, own_span, ragged_ends, row_starts, store_tile
+from ck_moe.rowwise.softmax_tiles import (
+    column_limits,
+    load_tile,
+    own_rows,
+    own_span,
+    ragged_ends,
+    row_starts,
+    store_tile,
+)
 
 
 @triton.jit

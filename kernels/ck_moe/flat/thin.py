@@ -12,8 +12,8 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
 from ck_moe.feeder import SCALAR, advance
-from ck_moe.flat_epilogue import Extras
-from ck_moe.flat_walk import Grouping, Operands, RowTile, live_rows, store_tile, walk_tiles
+from ck_moe.flat.epilogue import Extras
+from ck_moe.flat.walk import Grouping, Operands, RowTile, live_rows, store_tile, walk_tiles
 from ck_moe.fragments import rows_layout
 from ck_moe.hopper import allocate_barriers, allocate_blocks, block_bytes, load_weights, sync_warps
 from ck_moe.packed import swap_columns
@@ -104,7 +104,8 @@ def _multiply_tile(operands: Operands, tile: RowTile, W: gl.constexpr, PLAN: gl.
         else:
             total = hopper.warpgroup_mma(weights, tokens, total)
         sync_warps()  # all four are done with the stage
-        if panel + PLAN.stages < W.panels:
+        # Triton 3.6 cannot compile a copy under a condition that is always false, but drops it for a constant one.
+        if PLAN.stages < W.panels and panel + PLAN.stages < W.panels:
             _request(stages, stage, panel + PLAN.stages, operands, tile, W, GEMM)
         if panel == max(0, W.panels - _LAST_STEPS):
             start_next_kernel()

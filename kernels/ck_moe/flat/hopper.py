@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ck_moe.feeder import Sources
-from ck_moe.flat_epilogue import Extras
+from ck_moe.flat.epilogue import Extras
 from ck_moe.grouped_hopper import run_ring
 from ck_moe.grouped_output import Targets
 

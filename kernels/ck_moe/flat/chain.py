@@ -7,12 +7,12 @@ import torch
 import triton
 
 from ck_moe import grouped_hopper
-from ck_moe.flat_epilogue import Extras
-from ck_moe.flat_hopper import hopper_kernel
-from ck_moe.flat_plans import FlatPlan, FlatProblem
-from ck_moe.flat_portable import portable_kernel
-from ck_moe.flat_thin import thin_kernel
-from ck_moe.flat_weights import flat_layout
+from ck_moe.flat.epilogue import Extras
+from ck_moe.flat.hopper import hopper_kernel
+from ck_moe.flat.plans import FlatPlan, FlatProblem
+from ck_moe.flat.portable import portable_kernel
+from ck_moe.flat.thin import thin_kernel
+from ck_moe.flat.weights import flat_layout
 from ck_moe.gemm_rule import GemmRule
 from ck_moe.hopper import describe_rows
 from ck_moe.launch import launch

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ck_moe.flat_weights import BLOCK, FlatWeights, check_floats
+from ck_moe.flat.weights import BLOCK, FlatWeights, check_floats
 from ck_moe.launch import FLOATS
 from ck_moe.primitives import widen
 

@@ -8,9 +8,9 @@ from triton import cdiv, next_power_of_2
 
 from ck_moe.launch import FLOATS, Device, describe, launch
 from ck_moe.opaque import opaque
-from ck_moe.softmax_axes import Rows
-from ck_moe.softmax_kernel import merge_spans_kernel, softmax_kernel, summarize_spans_kernel
-from ck_moe.softmax_plan import VECTOR_BYTES, SoftmaxPlan, choose_access, choose_cut, plan_for
+from ck_moe.rowwise.softmax_axes import Rows
+from ck_moe.rowwise.softmax_kernel import merge_spans_kernel, softmax_kernel, summarize_spans_kernel
+from ck_moe.rowwise.softmax_plan import VECTOR_BYTES, SoftmaxPlan, choose_access, choose_cut, plan_for
 
 
 def softmax(

@@ -33,7 +33,7 @@ class FlatProblem(NamedTuple):
 
     @property
     def owners(self) -> int:
-        """The stretches of rows that `flat_walk` deals out to blocks."""
+        """The stretches of rows that `walk.py` deals out to blocks."""
         return self.groups if self.masked else triton.cdiv(self.rows, ALIGNMENT)
 
     @property

@@ -2,10 +2,10 @@
 
 import torch
 
-from ck_moe.flat_chain import FlatFacts, launch_flatmm, table_bytes
-from ck_moe.flat_epilogue import check_inputs, result_dtype, split_scales
-from ck_moe.flat_plans import FlatProblem, choose_flat_plan
-from ck_moe.flat_weights import FlatWeights
+from ck_moe.flat.chain import FlatFacts, launch_flatmm, table_bytes
+from ck_moe.flat.epilogue import check_inputs, result_dtype, split_scales
+from ck_moe.flat.plans import FlatProblem, choose_flat_plan
+from ck_moe.flat.weights import FlatWeights
 from ck_moe.launch import FLOATS, check_apart, dense, dense_or_none, describe
 from ck_moe.opaque import opaque
 from ck_moe.replay import run_chain
@@ -120,6 +120,7 @@ def _flatmm(
     check_apart(out, a=a)
     sizes = len(values), a.shape[-2], out.shape[-1], a.shape[-1]
     problem = FlatProblem(a.ndim == 3, *sizes, a.dtype, out.dtype, expected_rows, describe(a.device))
+    problem.device.check_fp8("a in", a.dtype)
     plan = choose_flat_plan(problem)
     workspace = a.new_empty(table_bytes(problem), dtype=torch.uint8) if plan.gemm.pipeline == "hopper" else None
     inputs = map(dense_or_none, (a, a_scales, values, scales))

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from ck_moe.epilogues import store_results
-from ck_moe.flat_epilogue import finish_flat
+from ck_moe.flat.epilogue import finish_flat
 from ck_moe.layout import expert_matrix, prefetch_rows
 from ck_moe.primitives import below, wait_for_inputs
 from ck_moe.tile_table import load_counts, load_ids

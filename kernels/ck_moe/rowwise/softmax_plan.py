@@ -7,7 +7,7 @@ from triton import cdiv, next_power_of_2
 
 from ck_moe.constants import CompileTime
 from ck_moe.launch import Device
-from ck_moe.softmax_axes import Rows
+from ck_moe.rowwise.softmax_axes import Rows
 
 VECTOR_BYTES = 16
 _SECTOR_BYTES = 32  # the least that memory delivers

@@ -1,0 +1,1 @@
+"""Ops that work row by row: softmax and smooth-quant."""
