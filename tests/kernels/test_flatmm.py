@@ -1,5 +1,7 @@
 """The contiguous and masked flatmm against their twins."""
 
+import itertools
+
 import pytest
 import torch
 from hypothesis import given
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 
 import ck_moe
 from ck_moe import reference
+from ck_moe.launch import describe
 from tests.kernels.flat_cases import DTYPES, FORMS, FP8, PIPELINES, Flat, forced, plan_for
 from tests.kernels.layers import assert_accurate, assert_same_bits, examples
 
@@ -137,13 +140,17 @@ def test_real_sizes_are_exact_on_whole_numbers(device, form, dtype, groups, rows
 
 
 @pytest.mark.gpu
-@each_form
-@each_pipeline
-def test_offsets_past_2_to_the_31(device, form, pipeline):
+def test_offsets_past_2_to_the_31(device):
+    """The kernels run in turn, since each needs 13 GB."""
     small = Flat.random(device, FP8, [128], n=2048, k=2048, whole=True)
     groups, rows = 2, 2**20 + 128
     a, w = small.a.new_empty(groups, rows, 2048), torch.cat([small.w] * groups)
     a[-1, :128] = small.a[0]
     large = Flat(a, w, small.counts.new_tensor([0, 128]), {}, {})
-    with forced(plan_for(pipeline, FP8)):
-        assert torch.equal(large.caller(form)()[-1, :128], small.expected().bfloat16())
+    pipelines = ["portable", *["hopper", "thin"] * describe(device).is_hopper]
+    for form, pipeline in itertools.product(FORMS, pipelines):
+        out = a.new_empty(a.shape, dtype=torch.bfloat16)
+        out[-1, :128] = torch.nan
+        with forced(plan_for(pipeline, FP8)):
+            assert torch.equal(large.caller(form)(out=out)[-1, :128], small.expected().bfloat16())
+        del out
