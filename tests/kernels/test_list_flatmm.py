@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import ck_moe
 from ck_moe import reference
 from ck_moe.launch import describe, recording
+from ck_moe.lists import plans
 from tests.kernels.flat_cases import DTYPES, Flat
 from tests.kernels.layers import assert_accurate, examples
 from tests.kernels.list_cases import BF16, FP8, assert_exact
@@ -50,6 +51,14 @@ def test_exact_on_small_integers(device, dtype, scales, extras):
     outs = groups.run()
     assert {out.dtype for out in outs} == {torch.float16 if dtype == "fp16" else BF16}
     assert_exact(outs, groups.expected)
+
+
+@pytest.mark.parametrize(("dtype", "scales"), [("bf16", "lines"), ("fp8", "blocks"), ("int8", "blocks")])
+def test_exact_on_groups_that_take_the_large_tiles(device, dtype, scales):
+    sizes = [(120 * describe(device).processors // 2, 250, 272), (128, 120, 130)]
+    assert plans.choose_portable_tiles(sizes, describe(device), 1) == plans.LARGE
+    groups = Groups(device, DTYPES[dtype], sizes, [{"scales": scales, "extras": True, "whole": True}] * 2)
+    assert_exact(groups.run(), groups.expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

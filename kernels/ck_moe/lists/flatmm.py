@@ -75,14 +75,17 @@ def _flatmm_list(
     out: torch.Tensor,
 ) -> None:
     """`optionals` has each group's in turn, in the kernel's order. Groups that have the same ones share a launch."""
-    starts, each = output_starts([(len(rows), n) for rows, n in zip(a, widths, strict=True)]), len(optionals) // len(a)
+    shapes = [(len(rows), n) for rows, n in zip(a, widths, strict=True)]
+    starts, each = output_starts(shapes), len(optionals) // len(a)
     own = [[dense_or_none(tensor) for tensor in optionals[i * each : (i + 1) * each]] for i in range(len(a))]
     a, kinds = repacked(a), defaultdict(list)
     for i in sorted(range(len(a)), key=lambda i: -a[i].shape[1]):
         if len(a[i]):
             kinds[tuple(None if tensor is None else tensor.dtype for tensor in own[i])].append(i)
     device = describe(out.device)
-    plan = plans.fitted(plans.SMALL, device, plans.Operands(a[0].itemsize, False, True))
+    plan = plans.fitted(
+        plans.choose_portable_tiles(shapes, device, 1), device, plans.Operands(a[0].itemsize, False, True)
+    )
     plan = replace(plan, fields=plan.fields + each)
     for groups in kinds.values():
         bases, rows = own[groups[0]], []

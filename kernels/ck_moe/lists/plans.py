@@ -69,6 +69,10 @@ def choose_tiles(sizes: Sequence[Sizes], device: Device, operands: Operands, par
     suits_wgmma = operands.itemsize == 2 or (operands.b_transposed and not operands.a_transposed)  # fp8 runs along K
     if suits_wgmma and device.is_hopper and is_filled(HOPPER, sizes, device, parts):
         return HOPPER
+    return choose_portable_tiles(sizes, device, parts)
+
+
+def choose_portable_tiles(sizes: Sequence[Sizes], device: Device, parts: int) -> ListPlan:
     return LARGE if is_filled(LARGE, sizes, device, parts) else SMALL
 
 
