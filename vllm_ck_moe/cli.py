@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
@@ -27,6 +27,7 @@ from vllm_ck_moe.bench.shapes import (
     find_formats,
     find_shape,
 )
+from vllm_ck_moe.console import FOLDER_OR_NAME, AsJson, fail, warn
 
 if TYPE_CHECKING:
     from vllm_ck_moe.bench.ops.results import OpReport
@@ -34,9 +35,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")]
 Destination = Annotated[Path, typer.Argument(metavar="DST", help="A folder that does not exist yet.")]
-_FOLDER_OR_NAME = "A folder or a Hugging Face name."
 _LAYER_OPTIONS = ("tp", "tokens", "format", "dtype", "routing", "stock_backend")
 
 
@@ -97,7 +96,7 @@ def bench(
             if each.name in _LAYER_OPTIONS and context.params[each.name] != each.default
         ]
         if unused := [*(models or ()), *changed]:
-            _fail(f"--op has shapes of its own, and does not go with {unused[0]}")
+            fail(f"--op has shapes of its own, and does not go with {unused[0]}")
         _publish(_bench_ops(op, match, jobs, timeout, output), as_json, output)
         return
     with _before_the_run(output):
@@ -110,7 +109,7 @@ def bench(
         work = []
         for name in dict.fromkeys(models or (QUANTIZED_GRID if "grid" in asked else GRID_SHAPES)):
             shape, share = find_shape(name, tp), name if tp == 1 else f"{name}-tp{tp}"
-            for each in find_formats(name, asked, _warn):
+            for each in find_formats(name, asked, warn):
                 label = share if each == PLAIN else f"{share}:{each}"
                 work.append(Job(label, shape, torch_dtype, counts, routings, stock_backend, each))
 
@@ -122,7 +121,7 @@ def bench(
 
 @app.command()
 def convert(
-    source: Annotated[str, typer.Argument(metavar="SRC", help=_FOLDER_OR_NAME)],
+    source: Annotated[str, typer.Argument(metavar="SRC", help=FOLDER_OR_NAME)],
     destination: Destination,
     pack: Annotated[bool, typer.Option("--pack", help="Store bfloat16 experts in 12 bits.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check SRC and show the disk needed.")] = False,
@@ -139,7 +138,7 @@ def convert(
 
 @app.command()
 def revert(
-    source: Annotated[str, typer.Argument(metavar="SRC", help=_FOLDER_OR_NAME)],
+    source: Annotated[str, typer.Argument(metavar="SRC", help=FOLDER_OR_NAME)],
     destination: Destination,
     as_json: AsJson = False,
 ) -> None:
@@ -150,8 +149,8 @@ def revert(
 
 @app.command()
 def verify(
-    converted: Annotated[str, typer.Argument(metavar="CONVERTED", help=_FOLDER_OR_NAME)],
-    against: Annotated[str, typer.Option(metavar="SRC", help=f"The original. {_FOLDER_OR_NAME}")],
+    converted: Annotated[str, typer.Argument(metavar="CONVERTED", help=FOLDER_OR_NAME)],
+    against: Annotated[str, typer.Option(metavar="SRC", help=f"The original. {FOLDER_OR_NAME}")],
     as_json: AsJson = False,
 ) -> None:
     """Check every byte of a converted checkpoint against its source."""
@@ -176,7 +175,7 @@ def _before_the_run(output: Path | None) -> Iterator[None]:
         if output:
             output.open("a").close()  # Fail now, not after the run.
     except (ValueError, OSError) as error:
-        _fail(str(error))
+        fail(str(error))
 
 
 def _save(output: Path | None, report: "Report | OpReport") -> None:
@@ -191,16 +190,16 @@ def _publish(report: "Report | OpReport", as_json: bool, output: Path | None) ->
     else:
         report.show(Console())
     if report.failures:
-        _fail(*report.failures)
+        fail(*report.failures)
 
 
 def _attempt(verb: str, work: Callable[..., ck_moe_weights.Report]) -> ck_moe_weights.Report:
     try:
         return convert_commands.run(verb, work)
     except ValueError as error:
-        _fail(str(error))
+        fail(str(error))
     except OSError as error:
-        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
 
 
 def _token_counts(text: str) -> tuple[int, ...]:
@@ -209,13 +208,3 @@ def _token_counts(text: str) -> tuple[int, ...]:
     if not all(word.isdecimal() and not word.startswith("0") for word in words):
         raise ValueError(f"--tokens takes positive whole numbers separated by commas, such as 1,16,4096, not {text!r}")
     return tuple(sorted(set(map(int, words))))
-
-
-def _warn(reason: str) -> None:
-    typer.echo(f"ck-moe: {reason}", err=True)
-
-
-def _fail(*reasons: str) -> NoReturn:
-    for reason in reasons:
-        _warn(reason)
-    raise typer.Exit(1)
