@@ -27,6 +27,7 @@ from vllm_ck_moe.bench.shapes import (
     find_formats,
     find_shape,
 )
+from vllm_ck_moe.compare.command import compare
 from vllm_ck_moe.console import FOLDER_OR_NAME, AsJson, fail, warn
 
 if TYPE_CHECKING:
@@ -53,6 +54,9 @@ class RoutingChoice(StrEnum):
 @app.callback()
 def main() -> None:
     """Tools for the vllm-ck-moe plugin."""
+
+
+app.command()(compare)
 
 
 @app.command()
