@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from ck_moe.fragments import scales_layout, tokens_layout, words_layout
+from ck_moe.fragments import scales_layout, strips_layout, tokens_layout, words_layout
 from ck_moe.hopper import block_at
 from ck_moe.packed import decode_tile
 
@@ -68,8 +68,12 @@ def multiply_decoded(
     planes: gl.tuple = ()
     for plane in gl.static_range(W.planes):
         block = word_blocks.index(index * W.planes + plane)
-        words = block.load(words_layout(MMA, ROWS, DEPTH, CHUNKS, block.type.shape, W.plane_bits))
-        words = words.reshape(PANELS, ROWS, WORDS // PANELS).permute(1, 0, 2)
+        if W.in_strips:
+            words = block.load(strips_layout(MMA, ROWS, DEPTH, CHUNKS, block.type.shape))
+            words = words.reshape(ROWS // 8, WORDS, 8).permute(0, 2, 1)
+        else:
+            words = block.load(words_layout(MMA, ROWS, DEPTH, CHUNKS, block.type.shape, W.plane_bits))
+            words = words.reshape(PANELS, ROWS, WORDS // PANELS).permute(1, 0, 2)
         planes += (words.reshape(ROWS, GROUPS, WORDS // GROUPS),)
     scale_block = block_at(scale_blocks, index)
     scales = scale_block.load(scales_layout(MMA, ROWS, DEPTH, CHUNKS, scale_block.type.shape))

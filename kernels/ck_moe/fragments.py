@@ -50,6 +50,12 @@ def words_layout(mma: Any, rows: int, depth: int, chunks: int, shape: Any, bits:
 
 
 @gluon.constexpr_function
+def strips_layout(mma: Any, rows: int, depth: int, chunks: int, shape: Any) -> Any:
+    """For a block [1, strips, 1, words]."""
+    return _weight_layout(mma, rows, depth, chunks, lambda row, k: [0, row // 8, 0, k // 8 * 8 + row % 8], shape)
+
+
+@gluon.constexpr_function
 def scales_layout(mma: Any, rows: int, depth: int, chunks: int, shape: Any) -> Any:
     """For a block [1, groups, rows or eights of them]."""
     return _weight_layout(

@@ -123,6 +123,8 @@ def _grouped_kernel(
         if out_scales is not None:
             codes, scale = quantize(result.T, out.dtype.element_ty, GEMM.output_panel)
             store_scales(out_scales, scale, target[:, None], live[:, None], block, tl.arange(0, scale.shape[1]), GEMM)
-            result, outputs = codes.T, swap_digits(outputs)
+            result = codes.T
+        if out_scales is not None or W.feeds_strips:
+            outputs = swap_digits(outputs)
         inside = live[None, :] & below(outputs, GEMM.output_width, OUTPUTS)
         store_results(out + target[None, :] * GEMM.output_width + outputs, result, inside, GEMM.keep)

@@ -13,6 +13,7 @@ from ck_moe.epilogues import finish_down, finish_up, load_routing_weights
 from ck_moe.feeder import Ring, advance, await_stage, await_work, release_previous
 from ck_moe.fragments import rows_layout
 from ck_moe.grouped_output import Targets, output_rows, store_rows
+from ck_moe.packed import swap_columns
 from ck_moe.streaming import gate_and_up
 
 _SYNC_TOKENS = gl.constexpr(16)  # up to this many take mma.sync
@@ -60,7 +61,8 @@ def _multiply_tile(
         result = finish_up(gate, up, routing_weight, targets.bias, expert, outputs, W, LAYER)
     else:
         result = finish_down(gate, routing_weight, targets.bias, True, expert, outputs, W, LAYER)
-    by_token = gl.convert_layout(result.to(W.operand).permute(1, 0), LAYOUT)
+    by_token = result.to(W.operand).permute(1, 0)
+    by_token = gl.convert_layout(swap_columns(by_token) if W.feeds_strips else by_token, LAYOUT)
     store_rows(targets.out, by_token, row, first, gl.arange(0, OUTPUTS, gl.SliceLayout(0, LAYOUT))[None, :], True, GEMM)
     return stage, phase
 

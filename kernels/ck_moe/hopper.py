@@ -28,13 +28,17 @@ def describe_rows(tensor: torch.Tensor, rows: int, depth: int) -> TensorDescript
 
 
 def describe_packed(matrices: Matrices, layout: PackedLayout, rows: int, depth: int) -> tuple[TensorDescriptor, ...]:
-    """One plane's words in blocks [1, panels, lines, words], and scales.
+    """One plane's words in blocks [1, panels, lines, words] or [1, strips, 1, words], and scales.
 
     A row of 4 bits a weight is too short to move well, so 8 make a line.
     """
-    fold, panel = 8 if layout.plane_bits == 4 else 1, min(depth, layout.panel)
-    lines = matrices.values.view(len(matrices.values), layout.panels, layout.stored_rows // fold, -1)
-    words = _describe(lines, (1, depth // panel, rows // fold, fold * panel * layout.plane_bits // 32))
+    if layout.in_strips:
+        strips = matrices.values.view(len(matrices.values), -1, layout.planes, layout.panel)
+        words = _describe(strips, (1, rows // 8, 1, depth), swizzled=False)
+    else:
+        fold, panel = 8 if layout.plane_bits == 4 else 1, min(depth, layout.panel)
+        lines = matrices.values.view(len(matrices.values), layout.panels, layout.held_rows // fold, -1)
+        words = _describe(lines, (1, depth // panel, rows // fold, fold * panel * layout.plane_bits // 32))
     return words, describe_scales(matrices, layout, rows, depth)
 
 
@@ -110,7 +114,9 @@ def load_weights(
     """
     for plane in gl.static_range(W.planes):
         block = blocks.index(index * W.planes + plane)
-        if len(block.shape) == 4 and W.plane_bits == 4:
+        if len(block.shape) == 4 and W.in_strips:
+            corner = [expert, row // 8, plane, k]
+        elif len(block.shape) == 4 and W.plane_bits == 4:
             corner = [expert, k // W.panel, row // 8, 32 * plane]
         elif len(block.shape) == 4:
             corner = [expert, k // W.panel, row, k % W.panel // 4]

@@ -53,7 +53,7 @@ def _load_tile(
 
 @triton.jit
 def expert_matrix(weights: tl.tensor, expert: tl.tensor, W: tl.constexpr) -> tl.tensor:
-    return weights + expert.to(tl.int64) * (W.panels * W.stored_rows * W.panel_words)
+    return weights + expert.to(tl.int64) * (W.panels * W.held_rows * W.panel_words)
 
 
 @triton.jit
@@ -62,9 +62,9 @@ def prefetch_rows(
 ) -> None:
     """If `wanted`, bring into L2 the first panels of ROWS stored rows: as many as fit in a budget of WEIGHTS."""
     ROW_BYTES: tl.constexpr = W.panel_words * matrix.dtype.element_ty.primitive_bitwidth // 8
-    size = tl.where(wanted, tl.minimum(ROWS, W.stored_rows - row) * ROW_BYTES, 0)
+    size = tl.where(wanted, tl.minimum(ROWS, W.held_rows - row) * ROW_BYTES, 0)
     for panel in tl.static_range(min(W.panels, WEIGHTS // (ROWS * W.panel))):
-        prefetch(matrix + (panel * W.stored_rows + row) * W.panel_words, size)
+        prefetch(matrix + (panel * W.held_rows + row) * W.panel_words, size)
 
 
 def round_up(size: int, step: int) -> int:
@@ -92,12 +92,14 @@ class MatrixLayout(CompileTime):
     halves: int = field(init=False)
     padded_rows: int = field(init=False)
     stored_rows: int = field(init=False)
+    held_rows: int = field(init=False)  # here, all the stored rows
     padded_depth: int = field(init=False)
     panel: int = field(init=False)
     panels: int = field(init=False)
     panel_words: int = field(init=False)  # stored elements in one row of one panel
 
     packed: ClassVar[bool] = False
+    feeds_strips: ClassVar[bool] = False
     planes: ClassVar[int] = 1
     gain: ClassVar[float] = 1.0
     load_tile: ClassVar[Any] = _load_tile
@@ -107,7 +109,7 @@ class MatrixLayout(CompileTime):
         halves, rows, depth = 1 + self.gated, round_up(self.rows, ROW_GROUP), round_up(self.depth, DEPTH_STEP)
         panel = self._panel_width(depth)
         vars(self).update(halves=halves, padded_rows=rows, stored_rows=halves * rows, padded_depth=depth)
-        vars(self).update(panel=panel, panels=depth // panel, panel_words=self._words(panel))
+        vars(self).update(panel=panel, panels=depth // panel, panel_words=self._words(panel), held_rows=halves * rows)
 
     def _panel_width(self, depth: int) -> int:
         return depth if depth % PANEL else PANEL  # one wide panel wastes no memory on an odd depth

@@ -14,6 +14,7 @@ from ck_moe import one_kernel_hopper
 from ck_moe.assignment import block_position, find_expert, read_routes, read_weights, slice_count, take_slots
 from ck_moe.epilogues import LayerRule, finish_down, finish_up, store_results
 from ck_moe.launch import launch
+from ck_moe.packed import swap_columns
 from ck_moe.plans import OneKernelPlan
 from ck_moe.primitives import below, narrow, start_next_kernel, wait_for_inputs
 from ck_moe.quantize import smooth
@@ -86,6 +87,8 @@ def _expert_slice(
     gate, up = gate_and_up(product, UP)
     inner = first + tl.arange(0, PLAN.slice)[:, None]
     activated = finish_up(gate, up, routing_weight[None, :], up_bias, expert, inner, UP, LAYER)
+    if UP.feeds_strips:
+        activated = swap_columns(activated.T).T
     activated = narrow(smooth(activated, down_matrices[2], expert, inner, UP.rows), x.dtype.element_ty)
 
     for row in tl.range(0, DOWN.rows, PLAN.down_rows, num_stages=PLAN.down_stages):

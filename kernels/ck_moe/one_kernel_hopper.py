@@ -16,6 +16,7 @@ from ck_moe.epilogues import finish_down, finish_up, prefetch_bias, store_result
 from ck_moe.hopper import allocate_barriers, allocate_blocks, sync_warps
 from ck_moe.layout import expert_matrix, prefetch_rows, swap_digits
 from ck_moe.limits import shared_memory
+from ck_moe.packed import swap_columns
 from ck_moe.plans import OneKernelPlan, Problem
 from ck_moe.primitives import below, start_next_kernel, wait_for_inputs
 from ck_moe.slice_rings import SliceRing, feed, fill, multiply_step, step_count, total, zeros
@@ -56,7 +57,7 @@ def _activate(
     LAYER: gl.constexpr,
     PLAN: gl.constexpr,
 ) -> gl.tensor:
-    """From stored rows [halves * slice, tokens] to activations [tokens, slice] in their natural order."""
+    """From stored rows [halves * slice, tokens] to activations [tokens, slice] in the order that down reads."""
     if UP.packed:
         gate, up = gate_and_up(product, UP)
         gate, up = gate.permute(1, 0), up.permute(1, 0)
@@ -71,7 +72,8 @@ def _activate(
             up = gate
     routing_weight = gl.convert_layout(routing_weight, gl.SliceLayout(1, gate.type.layout))[:, None]
     inner = work[1] * PLAN.slice + gl.arange(0, PLAN.slice, gl.SliceLayout(0, gate.type.layout))[None, :]
-    return finish_up(gate, up, routing_weight, bias, work[0], inner, UP, LAYER)
+    activated = finish_up(gate, up, routing_weight, bias, work[0], inner, UP, LAYER)
+    return swap_columns(activated) if UP.feeds_strips else activated
 
 
 @gluon.jit

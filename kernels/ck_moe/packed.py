@@ -57,9 +57,10 @@ def load_codes(
     PANEL: tl.constexpr = W.panel // EACH
     across = tl.multiple_of(k // EACH, BLOCK_K // EACH) + tl.arange(0, BLOCK_K // EACH)
     place = line if W.planes == 1 else (line // 8 * W.planes + PLANE) * 8 + line % 8
-    PANEL_STRIDE: tl.constexpr = W.stored_rows * W.planes * PANEL
+    PANEL_STRIDE: tl.constexpr = W.held_rows * W.planes * PANEL
     offsets = (place * PANEL)[:, None] + (across // PANEL * PANEL_STRIDE + across % PANEL)[None, :]
-    inside = below(line, W.stored_rows, line.shape[0])[:, None] & below(across * EACH, W.padded_depth, BLOCK_K)[None, :]
+    held = line < W.held_rows if W.feeds_strips else below(line, W.stored_rows, line.shape[0])
+    inside = held[:, None] & below(across * EACH, W.padded_depth, BLOCK_K)[None, :]
     return tl.load(matrix + offsets, inside, 0.0, eviction_policy="evict_first")
 
 
@@ -85,12 +86,14 @@ class PackedLayout(CompileTime):
     group: int
     dtype: torch.dtype
     zero_points: bool
+    feeds_strips: bool = False  # an up matrix whose down is a StripLayout
     bits: int = field(init=False)
     planes: int = field(init=False)
     plane_bits: int = field(init=False)  # of a weight, in each plane
     halves: int = field(init=False)
     padded_rows: int = field(init=False)
     stored_rows: int = field(init=False)
+    held_rows: int = field(init=False)  # the stored rows that have codes; the others read as zeros
     padded_depth: int = field(init=False)
     panel: int = field(init=False)  # in 8-bit formats, also the columns that share an activation's scale
     panels: int = field(init=False)
@@ -99,6 +102,7 @@ class PackedLayout(CompileTime):
     scale_rows: int = field(init=False)  # stored rows for each stored scale
 
     packed: ClassVar[bool] = True
+    in_strips: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         bits, planes, halves = FORMATS[self.encoding].bits, FORMATS[self.encoding].planes, 1 + self.gated
@@ -106,6 +110,7 @@ class PackedLayout(CompileTime):
         panel = min(128, self.group, depth & -depth) if bits == 8 else 32
         vars(self).update(bits=bits, planes=planes, plane_bits=bits // planes)
         vars(self).update(halves=halves, padded_rows=rows, stored_rows=halves * rows, padded_depth=depth)
+        vars(self).update(held_rows=halves * (round_up(self.rows, 8) if self.feeds_strips else rows))
         vars(self).update(panel=panel, panels=depth // panel, panel_words=panel * bits // 32)
         vars(self).update(groups=triton.cdiv(depth, self.group), scale_rows=min(8, self.block_rows))
 
@@ -135,7 +140,7 @@ class PackedLayout(CompileTime):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return self.panels, self.stored_rows, self.panel_words
+        return self.panels, self.held_rows, self.panel_words
 
     @property
     def scales_shape(self) -> tuple[int, int]:
@@ -148,20 +153,25 @@ class PackedLayout(CompileTime):
 
     def shuffle(self, values: torch.Tensor, interleaved: bool = False) -> torch.Tensor:
         """[..., halves * rows, bytes], gate rows first unless `interleaved` -> int32 [..., *shape]."""
-        leading, plain = values.shape[:-2], values.view(torch.uint8)
-        halves = plain.new_zeros(*leading, self.halves, self.padded_rows, self.padded_depth * self.bits // 8)
-        halves[..., : self.rows, : plain.shape[-1]] = split_halves(plain, self.halves, interleaved)
-        pairs = halves.view(
-            -1, self.halves, self.padded_rows // 8, 8, self.panels, self.panel // 32, 4, 4, self.bits // 4
-        )
-        stored = pairs.permute(0, 4, 2, 1, 3, 5, 7, 6, 8).contiguous()
-        return FORMATS[self.encoding].to_words(stored.view(-1, 32 * self.panel_words)).view(*leading, *self.shape)
+        halves, eights = self._padded(values, self.padded_depth, interleaved), self.held_rows // self.halves // 8
+        pairs = halves.view(-1, self.halves, eights, 8, self.panels, self.panel // 32, 4, 4, self.bits // 4)
+        lines = pairs.permute(0, 4, 2, 1, 3, 5, 7, 6, 8).contiguous().view(-1, 32 * self.panel_words)
+        return FORMATS[self.encoding].to_words(lines).view(*values.shape[:-2], *self.shape)
 
     def unshuffle(self, shuffled: torch.Tensor, interleaved: bool = False) -> torch.Tensor:
         lines = FORMATS[self.encoding].from_words(shuffled.reshape(-1, 8 * self.panel_words))
-        sizes = self.panels, self.padded_rows // 8, self.halves, 8, self.panel // 32, 4, 4, self.bits // 4
-        pairs = lines.reshape(-1, *sizes).permute(0, 3, 2, 4, 1, 5, 7, 6, 8)
-        halves = pairs.reshape(*shuffled.shape[:-3], self.halves, self.padded_rows, -1)
+        sizes = self.panels, self.held_rows // self.halves // 8, self.halves, 8, self.panel // 32, 4, 4, self.bits // 4
+        return self._unpadded(lines.reshape(-1, *sizes).permute(0, 3, 2, 4, 1, 5, 7, 6, 8), shuffled, interleaved)
+
+    def _padded(self, values: torch.Tensor, depth: int, interleaved: bool) -> torch.Tensor:
+        """Bytes [..., halves, held rows of a half, `depth` codes]."""
+        plain = values.view(torch.uint8)
+        halves = plain.new_zeros(*plain.shape[:-2], self.halves, self.held_rows // self.halves, depth * self.bits // 8)
+        halves[..., : self.rows, : plain.shape[-1]] = split_halves(plain, self.halves, interleaved)
+        return halves
+
+    def _unpadded(self, padded: torch.Tensor, shuffled: torch.Tensor, interleaved: bool) -> torch.Tensor:
+        halves = padded.reshape(*shuffled.shape[:-3], self.halves, self.held_rows // self.halves, -1)
         return join_halves(halves[..., : self.rows, : self.depth * self.bits // 8], interleaved).view(self.values_dtype)
 
     def shuffle_scales(

@@ -8,7 +8,9 @@ import torch
 
 from ck_moe import twelve_bit
 from ck_moe.formats import FORMATS
+from ck_moe.layout import ROW_GROUP, round_up
 from ck_moe.packed import WHOLE, PackedLayout
+from ck_moe.strips import StripLayout
 
 Block = tuple[int | None, int | None]  # the rows and columns that share a scale; None is the whole axis
 
@@ -61,11 +63,12 @@ class Scheme:
 def _layouts(scheme: Scheme, hidden: int, intermediate: int, gated: bool) -> tuple[PackedLayout, PackedLayout]:
     scheme.check(hidden, intermediate)
 
-    def layout(rows: int, depth: int, gated: bool, block: Block) -> PackedLayout:
-        sharing = block[0] or WHOLE, block[1] or WHOLE
-        return PackedLayout(rows, depth, gated, scheme.format, *sharing, scheme.dtype, scheme.zero_points)
+    def encoding(block: Block) -> tuple[str, int, int, torch.dtype, bool]:
+        return scheme.format, block[0] or WHOLE, block[1] or WHOLE, scheme.dtype, scheme.zero_points
 
-    return layout(intermediate, hidden, gated, scheme.w13_block), layout(hidden, intermediate, False, scheme.w2_block)
+    strips = scheme.bits == 12 and round_up(intermediate, 8) % ROW_GROUP != 0
+    up = PackedLayout(intermediate, hidden, gated, *encoding(scheme.w13_block), feeds_strips=strips)
+    return up, (StripLayout if strips else PackedLayout)(hidden, intermediate, False, *encoding(scheme.w2_block))
 
 
 class Quantized(NamedTuple):

@@ -11,6 +11,7 @@ from ck_moe.layout import expert_matrix
 from ck_moe.packed import decode_tile, load_codes, load_scales, packed_row
 from ck_moe.primitives import below, dot, narrow, settle, widen
 from ck_moe.quantize import smooth
+from ck_moe.strips import load_strips
 
 
 @triton.jit
@@ -58,7 +59,10 @@ def multiply(
         else:
             planes: tl.tuple = ()
             for plane in tl.static_range(W.planes):
-                words = load_codes(matrix, line, k, W, BLOCK_K, plane)
+                if W.in_strips:
+                    words = load_strips(matrix, line, k, W, BLOCK_K, plane)
+                else:
+                    words = load_codes(matrix, line, k, W, BLOCK_K, plane)
                 planes += (words.reshape(scales.shape[0], scales.shape[1], words.shape[1] // scales.shape[1]),)
             tile = decode_tile(planes, scales[:, :, None], W)
         if W.bits == 8:

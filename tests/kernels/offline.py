@@ -82,7 +82,7 @@ def quantized_calls(device):
         scheme = SCHEMES[name]
         for path in plans.paths(scheme):
             smoothed = scheme.format == "int8" and path == "quantizing"
-            layer = MetaLayer(device, 32, 4, 704, 384, device.is_hopper, scheme, smoothed)
+            layer = MetaLayer(device, 32, 4, 704, 360 if name == "bf12" else 384, device.is_hopper, scheme, smoothed)
             if device.is_hopper or smoothed:
                 yield layer, plans.ONE_KERNEL_TOKENS, plans.fitted(path, layer.problem)
             elif path != "quantizing":

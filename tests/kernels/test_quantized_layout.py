@@ -86,7 +86,7 @@ def test_interleaved_rows_give_the_same_experts(device, name):
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)
-@pytest.mark.parametrize(("intermediate", "fits"), [(96, True), (88, False)])
+@pytest.mark.parametrize(("intermediate", "fits"), [(96, True), (90, False)])
 def test_in_place_reuses_the_storage_where_it_fits(device, name, intermediate, fits):
     layer = QuantizedLayer.random(device, name, intermediate=intermediate)
     expected, actual = layer.prepare(), layer.prepare(in_place=True)

@@ -7,9 +7,11 @@ from hypothesis import strategies as st
 
 import ck_moe
 from ck_moe import reference, twelve_bit
+from ck_moe.plans import GemmPlan, GroupedPlan
 from tests.kernels import plans
 from tests.kernels.layers import Layer, assert_accurate, assert_same_bits, examples, poisoned_call
 from tests.kernels.quantized_layers import QuantizedLayer, to_expert
+from tests.kernels.test_quantized_exact import assert_exact, integer_layer
 
 LARGEST = torch.finfo(torch.bfloat16).max
 on_both_paths = pytest.mark.parametrize("path", plans.paths(ck_moe.TWELVE_BIT))
@@ -109,14 +111,31 @@ def test_any_finite_size_of_activations_and_weights(device, path, inputs, up, do
     assert_accurate(run_packed(layer, x * 2.0**inputs, *routes, plan=path), expected)
 
 
-def test_packing_takes_three_quarters_and_spares_the_source(device):
-    layer = Layer.random(device, experts=2, hidden=256, intermediate=64, activation="swigluoai", bias=True)
+@on_both_paths
+@pytest.mark.parametrize(("intermediate", "activation"), [(80, "relu2"), (88, "relu2_no_mul"), (358, "relu2")])
+def test_sizes_that_end_inside_a_panel_are_exact(device, path, intermediate, activation):
+    on_gpu = device.type == "cuda"
+    sizes = {"hidden": 1312 if on_gpu else 160, "intermediate": intermediate}
+    layer = integer_layer(device, ck_moe.TWELVE_BIT, experts=2, activation=activation, **sizes)
+    assert_exact(layer, path, 1500 if on_gpu and path != "one-kernel" else plans.ONE_KERNEL_TOKENS)
+
+
+def test_blocks_narrower_than_a_panel_write_all_the_padding(device):
+    layer = Layer.random(device, experts=2, hidden=64, intermediate=48, activation="swigluoai", bias=True)
+    plan, batch = GroupedPlan(16, GemmPlan(rows=32), GemmPlan(rows=64)), layer.batch(3)
+    assert_accurate(run_packed(layer, *batch, plan=plan), layer.expected(*batch))
+
+
+@pytest.mark.parametrize("intermediate", [64, 80, 88, 176, 232, 360])
+def test_packing_takes_three_quarters_and_spares_the_source(device, intermediate):
+    layer = Layer.random(device, experts=2, hidden=256, intermediate=intermediate, activation="swigluoai", bias=True)
     before = layer.w13.clone()
     experts = layer.prepare(pack=True, in_place=True, interleaved=True)
     held = sum(part.nbytes for part in (experts.w13, experts.w2, experts.w13_scales, experts.w2_scales))
     assert held <= 0.76 * (layer.w13.nbytes + layer.w2.nbytes)
     assert_same_bits(layer.w13, before)
     assert_same_bits(experts.up_layout.unshuffle(experts.w13, interleaved=True), ck_moe.pack_weights(before).values)
+    assert_same_bits(experts.down_layout.unshuffle(experts.w2), ck_moe.pack_weights(layer.w2).values)
 
 
 @pytest.mark.parametrize("matrix", ["w13", "w2"])
