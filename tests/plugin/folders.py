@@ -97,6 +97,12 @@ def _expert_parameters(model):
     return {f"{layer.layer_name}.{name}": p for layer in layers for name, p in kernel_parameters(layer).items()}
 
 
+def discard_experts(model):
+    """As the deepest sleep does, but to NaN."""
+    for param in _expert_parameters(model).values():
+        param.untyped_storage().fill_(0xFF)
+
+
 def assert_same_experts(model, other):
     """Bit for bit."""
     ours, theirs = _expert_parameters(model), _expert_parameters(other)

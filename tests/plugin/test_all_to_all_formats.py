@@ -9,7 +9,7 @@ from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_
 
 from tests.plugin.bare_layer import assert_as_promised
 from tests.plugin.checkpoints import CASES
-from tests.plugin.folders import assert_same_experts, converted, tensors
+from tests.plugin.folders import assert_same_experts, converted, discard_experts, tensors
 from tests.plugin.loaded_model import LoadedModel, engine_config
 from tests.plugin.processes import RANKS
 from tests.plugin.ranks import MAX_TOKENS, as_dispatching_rank, assert_close, total, uneven_inputs
@@ -70,15 +70,23 @@ def test_converted_and_12_bit_experts(sources, ranks, convert, pack):
 
 
 @pytest.mark.parametrize(
-    ("name", "route"), [("per-expert", "layerwise"), ("awq", "direct"), ("fp8-partial-blocks", "pushed")]
+    ("name", "pack", "route"),
+    [
+        ("per-expert", False, "layerwise"),
+        ("per-expert", True, "direct"),
+        ("awq", False, "direct"),
+        ("fp8-partial-blocks", False, "pushed"),
+    ],
 )
-def test_new_weights_in_a_widened_layer_equal_a_fresh_load(sources, ranks, monkeypatch, name, route):
+def test_new_weights_in_a_widened_layer_equal_a_fresh_load(sources, ranks, monkeypatch, name, pack, route):
     monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise" if route == "layerwise" else "auto")
-    running, fresh = ranks(sources(name))[-1], ranks(sources(name, 1))[-1]
+    with override_packing(pack):
+        running, fresh = ranks(sources(name))[-1], ranks(sources(name, 1))[-1]
     weights = tensors(sources(name, 1)).items()
     with set_current_vllm_config(running.config), _fresh_memory_is_nan():
         if route == "pushed":
             running.model.load_weights(weights)
         else:
+            discard_experts(running.model)
             reload_weights_from_iterator(running.config, running.model, weights, True)
     assert_same_experts(running.model, fresh.model)

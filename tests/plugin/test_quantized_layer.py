@@ -55,10 +55,13 @@ def test_each_rank_scales_its_part_of_a_cut_block(monkeypatch, whole, ranks):
     up = {"weight": ones, "weight_scale_inv": scales[:, None]}
     tensors = [up, up, {"weight": ones.T, "weight_scale_inv": scales[None]}]
     x, logits = torch.full((1, 128), 1 / 128, device=DEVICE, dtype=torch.bfloat16), torch.zeros(1, 1, device=DEVICE)
-    for rank, rows in enumerate(scales.repeat_interleave(128)[:, None].expand(-1, 128).chunk(ranks)):
+    exact, outputs = scales.repeat_interleave(128)[:, None].expand(-1, 128), []
+    for rank, rows in enumerate(exact.chunk(ranks)):
         as_rank(monkeypatch, tp_size=ranks, tp_rank=rank)
         runner = _one_expert(quant_config(Fp8().config), tensors, intermediate=whole)
-        assert_as_promised(call(runner, x, logits), _expected(x, rows, rows, rows.T))
+        outputs.append(call(runner, x, logits).double())
+        assert_as_promised(outputs[-1], _expected(x, rows, rows, rows.T))
+    assert_as_promised(sum(outputs), _expected(x, exact, exact, exact.T))
 
 
 def test_gptq_zero_points_are_stored_less_one():

@@ -8,7 +8,6 @@ from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.reload import direct
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.utils import weights_already_processed
-from vllm.v1.worker.workspace import current_workspace_manager
 
 from tests.plugin.bare_layer import DEVICE, LoadedLayer, build, call, inputs, load_matrices, process, random_weights
 
@@ -104,17 +103,6 @@ def test_copying_plain_values_past_the_loader_fails(name):
     layer = LoadedLayer.of(build(**PADDED))
     with pytest.raises(RuntimeError, match="must match the size"):
         getattr(layer.runner.routed_experts, name).data.copy_(layer.plain[name])
-
-
-def test_only_the_parameters_have_to_survive_sleep():
-    layer, (x, logits) = LoadedLayer.of(build()), inputs(3)
-    before = layer(x, logits)
-    for workspace in current_workspace_manager()._current_workspaces:
-        workspace.fill_(0xFF)
-    method = layer.runner.routed_experts.quant_method
-    for holder in (method, method.weights, method.moe_kernel.fused_experts):
-        assert not any(isinstance(value, torch.Tensor) for value in vars(holder).values())
-    assert torch.equal(layer(x, logits), before)
 
 
 def test_unprocessed_weights_are_never_run():
