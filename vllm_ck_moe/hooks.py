@@ -77,17 +77,20 @@ def _with_review(load_model: Callable[..., torch.nn.Module]) -> Callable[..., to
         model = load_model(self, vllm_config, model_config, *args, **kwargs)
         if model not in _reviewed:  # one loader may call another
             _reviewed.add(model)
-            review(model, expects_moe=_must_hold_moe_layers(vllm_config, model_config))
+            review(model, expects_moe=must_hold_moe_layers(vllm_config, model_config))
         return model
 
     return load_and_review
 
 
-def _must_hold_moe_layers(vllm_config: VllmConfig, model_config: ModelConfig) -> bool:
+def must_hold_moe_layers(vllm_config: VllmConfig, model_config: ModelConfig) -> bool:
     """A pipeline stage, a draft model or a lone encoder may hold none of an MoE model's MoE layers."""
     encoder_only = model_config.multimodal_config is not None and model_config.multimodal_config.mm_encoder_only
     partial = vllm_config.parallel_config.pipeline_parallel_size > 1 or model_config.runner_type == "draft"
     return model_config.is_moe and not (partial or encoder_only)
+
+
+_must_hold_moe_layers = must_hold_moe_layers
 
 
 def review(model: torch.nn.Module, expects_moe: bool = False) -> None:

@@ -65,7 +65,8 @@ def test_arguments_read_by_position_are_where_they_were(function, leading):
 
 
 def test_every_adapter_is_for_a_method_that_the_tests_have_seen_vllm_pick():
-    others = {"UnquantizedFusedMoEMethod", "INCMxfp4MoEMethod"}  # these have tests of single layers
+    # These have tests of single layers.
+    others = {"UnquantizedFusedMoEMethod", "INCMxfp4MoEMethod", "MarlinMxfp4MoEMethod"}
     assert set(ADAPTERS) == {case.method for case in CASES.values()} | others
 
 

@@ -10,6 +10,7 @@ from vllm.model_executor.layers.quantization.inc import INCConfig
 from vllm.model_executor.layers.quantization.moe_wna16 import MoeWNA16Config
 from vllm.model_executor.layers.quantization.online import requantization
 from vllm.model_executor.layers.quantization.online.base import OnlineQuantizationConfig
+from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Dynamic
 
 import ck_moe
 from ck_moe import reference
@@ -82,6 +83,20 @@ def test_autorounds_mxfp4():
     settings |= {"packing_format": "auto_round:llm_compressor", "act_bits": 16}
     runner, (x, logits) = _one_expert(INCConfig.from_config(settings), tensors), inputs(2, 128, 1)
     assert type(runner.routed_experts.quant_method).__name__ == "INCMxfp4MoEMethod"
+    assert_as_promised(call(runner, x, logits), _expected(x, *exact))
+
+
+def test_deepseek_v4s_mxfp4_on_a_hopper(monkeypatch):
+    from vllm.models.deepseek_v41.nvidia.quantization import MarlinMxfp4MoEMethod
+
+    torch.manual_seed(0)
+    tensors, exact = zip(*(Mxfp4()(torch.randn(128, 128) / 11) for _ in PARTS), strict=True)
+    settings = quant_config(Mxfp4().config)
+    monkeypatch.setattr(
+        settings, "get_quant_method", lambda layer, prefix: MarlinMxfp4MoEMethod(layer.moe_config, kMxfp8Dynamic)
+    )
+    runner, (x, logits) = _one_expert(settings, tensors), inputs(2, 128, 1)
+    assert isinstance(runner.routed_experts.quant_method, MarlinMxfp4MoEMethod)
     assert_as_promised(call(runner, x, logits), _expected(x, *exact))
 
 

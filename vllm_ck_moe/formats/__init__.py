@@ -20,6 +20,7 @@ ADAPTERS: dict[str, type[Format]] = {
     "MoeWNA16Method": int4.MoeWna16,
     "GptOssMxfp4MoEMethod": mxfp4.GptOssMxfp4,
     "Mxfp4MoEMethod": mxfp4.Mxfp4,
+    "MarlinMxfp4MoEMethod": mxfp4.Mxfp4,  # DeepSeek-V4's on a Hopper, whichever back end then runs it
     "PackedMxfp4MoEMethod": mxfp4.PackedMxfp4,
     "CompressedTensorsW4A4Mxfp4MoEMethod": mxfp4.PackedMxfp4,
     "CompressedTensorsW4A8Mxfp4MoEMethod": mxfp4.PackedMxfp4,
@@ -30,7 +31,7 @@ ADAPTERS: dict[str, type[Format]] = {
 def format_of(method: Any) -> Format:
     """Raise ValueError with the reason if the kernels cannot run the method's weights. The method may be changed."""
     kind = type(method)
-    if kind.__name__ not in ADAPTERS or not kind.__module__.startswith("vllm.model_executor.layers."):
+    if kind.__name__ not in ADAPTERS or not kind.__module__.startswith(("vllm.model_executor.layers.", "vllm.models.")):
         raise ValueError(f"no kernels for the weights of {kind.__name__}")
     if "create_weights" in vars(method):
         raise ValueError("online quantization under VLLM_RELOAD_MODE=direct")
