@@ -27,6 +27,7 @@ from vllm_ck_moe.bench.shapes import (
     find_formats,
     find_shape,
 )
+from vllm_ck_moe.check.command import check
 from vllm_ck_moe.compare.command import compare
 from vllm_ck_moe.console import FOLDER_OR_NAME, AsJson, fail, warn
 
@@ -56,6 +57,7 @@ def main() -> None:
     """Tools for the vllm-ck-moe plugin."""
 
 
+app.command(context_settings={"ignore_unknown_options": True})(check)
 app.command()(compare)
 
 

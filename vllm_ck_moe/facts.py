@@ -37,7 +37,7 @@ def layer_facts(layer: RoutedExperts, scheme: ck_moe.Scheme | None, scheme_fault
         intermediate=moe.intermediate_size_per_partition,
         architecture=config.model_config.architecture if config.model_config else "",
         fused_shared_experts=layer.expert_map_manager.num_fused_shared_experts,
-        arch=_device_arch(),
+        arch=device_arch(),
         moe_backend=moe.moe_backend,
         all2all_backend=parallel.all2all_backend if moves_tokens else None,
         expanded_dispatch=parallel.use_deepep_v2_kernels and config.kernel_config.deepep_v2_do_expand,
@@ -58,7 +58,7 @@ def _overrides_activations(layer: RoutedExperts) -> bool:
     return online is not None and online.get_activation_override(type(layer), layer.layer_name) is not None
 
 
-def _device_arch() -> str:
+def device_arch() -> str:
     if current_platform.is_cuda():
         return f"sm{current_platform.get_device_capability().to_int()}"
     return current_platform.device_name

@@ -8,6 +8,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 import ck_moe
+from ck_moe import tables
 from vllm_ck_moe.decision import LEFT_TO_VLLM
 from vllm_ck_moe.layers import CKRunner
 from vllm_ck_moe.method import CKMethod
@@ -20,19 +21,29 @@ class LayerReport:
     experts: bool  # our expert kernels run
     routing: bool  # our routing runs
     fused: bool  # both run in one call
-    detail: str  # the shape and the source of its tiles, or why the layer is left to vLLM
+    refusal: str | None = None  # why the layer is left to vLLM
+    shape: str | None = None  # this rank's sizes, and the number formats
+    kernels: str | None = None  # the source of its tiles, or how a batched layer's tokens arrive
+    table_name: str | None = None  # of the tuned table that would serve it; a batched layer reads none
+    table: str | None = None  # the path of that table, if there is one
     packed: bool = False  # its weights are held in 12 bits
     packing_refusal: str | None = None  # or why not, where that was asked for
 
     def __str__(self) -> str:
-        return self._placement() + (f"; not in 12 bits: {self.packing_refusal}" if self.packing_refusal else "")
+        not_packed = f"; not in 12 bits: {self.packing_refusal}" if self.packing_refusal else ""
+        return f"{self.placement}{';' if self.experts else ':'} {self.detail}{not_packed}"
 
-    def _placement(self) -> str:
+    @property
+    def placement(self) -> str:
         if not self.experts:
-            return f"left to vLLM: {self.detail}"
+            return "left to vLLM"
         if not self.routing:
-            return f"ck-moe experts after vLLM's routing; {self.detail}"
-        return f"ck-moe routing and experts{', fused' if self.fused else ''}; {self.detail}"
+            return "ck-moe experts after vLLM's routing"
+        return f"ck-moe routing and experts{', fused' if self.fused else ''}"
+
+    @property
+    def detail(self) -> str:
+        return self.refusal or f"{self.shape}; {self.kernels}"
 
 
 def describe_layer(runner: MoERunner) -> LayerReport:
@@ -42,22 +53,25 @@ def describe_layer(runner: MoERunner) -> LayerReport:
     not_packed = getattr(layer, "packing_refusal", LEFT_TO_VLLM if wants_packing() else None)
     if not isinstance(method, CKMethod):
         reason = getattr(layer, "refusal", None) or f"the model computes its experts in {type(layer).__name__}"
-        return LayerReport(experts=False, routing=False, fused=False, detail=reason, packing_refusal=not_packed)
+        return LayerReport(experts=False, routing=False, fused=False, refusal=reason, packing_refusal=not_packed)
     problem = method.problem()
-    detail = (
+    shape = (
         f"{problem.experts} of {problem.global_experts} experts, top-{problem.top_k}, "
-        f"{problem.hidden} x {problem.intermediate}, {_number_formats(problem)}; {_kernels(method, problem)}"
+        f"{problem.hidden} x {problem.intermediate}, {_number_formats(problem)}"
     )
     routing = type(runner) is CKRunner and routing_of(runner.router, method.moe.num_logical_experts) is not None
     fused = routing and runner.fused_routing() is not None
-    return LayerReport(True, routing, fused, detail, problem.scheme == ck_moe.TWELVE_BIT, not_packed)
+    packed = problem.scheme == ck_moe.TWELVE_BIT
+    return LayerReport(True, routing, fused, None, shape, *_kernels(method, problem), packed, not_packed)
 
 
-def _kernels(method: CKMethod, problem: ck_moe.Problem) -> str:
-    if not method.is_batched:
-        return f"tiles: {ck_moe.plan_source(problem)}"
-    arriving = "fp8" if method.moe_quant_config.is_quantized else _name(problem.dtype)
-    return f"batched by expert, dispatched in {arriving}"
+def _kernels(method: CKMethod, problem: ck_moe.Problem) -> tuple[str, str | None, str | None]:
+    """In words, then the name of the layer's table and its path."""
+    if method.is_batched:
+        arriving = "fp8" if method.moe_quant_config.is_quantized else _name(problem.dtype)
+        return f"batched by expert, dispatched in {arriving}", None, None
+    path = tables.find_table(problem)
+    return f"tiles: {ck_moe.plan_source(problem)}", tables.table_name(problem), str(path) if path else None
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -100,11 +114,17 @@ def _is_moe_layer(module: torch.nn.Module) -> bool:
     )
 
 
-def summary(reports: dict[str, LayerReport]) -> str:
-    """A heading, then one line for each group of layers that run alike."""
+def alike(reports: dict[str, LayerReport]) -> dict[LayerReport, list[str]]:
+    """The names of each group of layers that run alike."""
     groups = defaultdict(list)
     for name, report in reports.items():
         groups[report].append(name)
+    return groups
+
+
+def summary(reports: dict[str, LayerReport]) -> str:
+    """A heading, then one line for each group of layers that run alike."""
+    groups = alike(reports)
     lines = [f"ck-moe runs {sum(report.experts for report in reports.values())} of {len(reports)} MoE layers"]
     if any(report.packed or report.packing_refusal for report in groups):
         lines[0] += f", {sum(report.packed for report in reports.values())} in 12 bits"

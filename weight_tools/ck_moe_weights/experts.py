@@ -24,7 +24,7 @@ _MATRIX = re.compile(
     rf"(?P<module>(?:{_BLOCK}experts\.(?:(?P<expert>[0-9]+)\.)?|{_UNNAMED_STACK})(?P<part>{'|'.join(_PARTS)}))"
     r"(?P<suffix>|[._]weight|\.weight_packed|\.qweight|_blocks)"
 )
-_FLOATS = ("BF16", "F16", "F32")
+FLOATS = ("BF16", "F16", "F32")
 _SCALES = (".weight_scale", ".weight_scale_inv", ".scale", ".scales", ".qscale_weight")
 _STACK_SCALES = ("_scale", "_scale_inv", "_scales", "_weight_scale", "_weight.scale")
 _NVFP4_SCALES = (".weight_scale_2", ".weight_global_scale", "_weight_scale_2", "_weight.scale2")
@@ -54,6 +54,11 @@ def find_matrices(architecture: Architecture, tensors: Collection[Tensor], pack:
         _check_complete(architecture, layer, found)
         _check_alike(found, names)
     return matrices
+
+
+def layer_number(name: str) -> int | None:
+    """Of a tensor or module of the language model."""
+    return int(start[1]) if (start := _LAYER.match(name)) else None
 
 
 def _by_layer(architecture: Architecture, tensors: Collection[Tensor]) -> dict[int, list[_Found]]:
@@ -117,12 +122,12 @@ def _shapes(suffix: str, dtype: str, outputs: int, inputs: int) -> list[tuple[in
     elif suffix == "_blocks":
         forms = {"U8": [(outputs, inputs // 32, 16)]}
     else:
-        forms = {"I8": [whole, nibbles], "U8": [nibbles], **{each: [whole] for each in (*_FLOATS, "F8_E4M3")}}
+        forms = {"I8": [whole, nibbles], "U8": [nibbles], **{each: [whole] for each in (*FLOATS, "F8_E4M3")}}
     return forms.get(dtype, [])
 
 
 def _check_scales(architecture: Architecture, found: _Found, names: set[str]) -> None:
-    if found.tensor.dtype in _FLOATS:
+    if found.tensor.dtype in FLOATS:
         return
     nvfp4 = any(found.module + suffix in names for suffix in _NVFP4_SCALES)
     if nvfp4 or not architecture.known_quantization:

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from huggingface_hub.errors import RemoteEntryNotFoundError
 from huggingface_hub.utils import tqdm
 
 from ck_moe_weights.config import HUB_NAME
 from ck_moe_weights.folder import CONFIG, MISTRAL_CONFIG, config_file, is_loose_shard, second_copies
+from ck_moe_weights.shards import Tensor
 
 
 class _NoBar(tqdm):
@@ -40,13 +42,20 @@ class Download:
             return Path(huggingface_hub.snapshot_download(self.name, revision=self.revision, ignore_patterns=skipped))
 
 
+def local_path(source: str | Path) -> Path | None:
+    """None for a Hugging Face name. Raises ValueError if the source is neither that nor on this machine."""
+    if (path := Path(source).expanduser()).exists():
+        return path
+    if not (isinstance(source, str) and HUB_NAME.fullmatch(source)):
+        raise ValueError(f"{source} is no folder, and no Hugging Face name (owner/model)")
+    return None
+
+
 def locate(source: str | Path) -> Path | Download:
     """A folder, or what is to be fetched. Nothing is downloaded yet."""
-    path, name = Path(source).expanduser(), str(source)
-    if path.exists():
+    if path := local_path(source):
         return path
-    if not (isinstance(source, str) and HUB_NAME.fullmatch(name)):
-        raise ValueError(f"{source} is no folder, and no Hugging Face name (owner/model)")
+    name = str(source)
     with _asking(name):
         if huggingface_hub.is_offline_mode():  # Asking for every file would fail on the second copies, never fetched.
             return Path(huggingface_hub.snapshot_download(name, allow_patterns=[CONFIG, MISTRAL_CONFIG]))
@@ -65,10 +74,32 @@ def fetch(source: str | Path) -> Path:
     return found.fetch() if isinstance(found, Download) else found
 
 
+def fetch_config(name: str, revision: str | None = None) -> Path:
+    """config.json, or Mistral's params.json where there is none."""
+    with _asking(name):
+        try:
+            return Path(huggingface_hub.hf_hub_download(name, CONFIG, revision=revision))
+        except RemoteEntryNotFoundError:
+            return Path(huggingface_hub.hf_hub_download(name, MISTRAL_CONFIG, revision=revision))
+
+
+def fetch_headers(name: str, revision: str | None = None) -> list[Tensor]:
+    """A repository's tensors, from the first bytes of each shard."""
+    with _asking(name, "its headers"):
+        shards = huggingface_hub.get_safetensors_metadata(name, revision=revision).files_metadata.values()
+    return [
+        Tensor(tensor, info.dtype, tuple(info.shape), start, end - start)
+        for shard in shards
+        for tensor, info in shard.tensors.items()
+        for start, end in [info.data_offsets]
+    ]
+
+
 @contextmanager
-def _asking(name: str) -> Iterator[None]:
+def _asking(name: str, part: str | None = None) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The hub client's errors share no base class.
         cause = str(error).strip().partition("\n")[0]
-        raise ValueError(f"{name} is no folder, and could not be fetched from Hugging Face: {cause}") from error
+        subject = f"{name}: {part}" if part else f"{name} is no folder, and"
+        raise ValueError(f"{subject} could not be fetched from Hugging Face: {cause}") from error
