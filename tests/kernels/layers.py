@@ -11,6 +11,8 @@ from tests.kernels import plans
 
 POISON = 0x7FFFFFFF  # NaN as fp32 and as a pair of 16-bit floats, and a huge index
 _GUARD_WORDS = 256
+# Experts and top-k
+ODD_COUNTS = [(1, 1), (60, 4), (160, 8), (257, 9), (288, 8), (384, 8), (512, 22), (896, 16), (1024, 32)]
 
 
 def examples(count):

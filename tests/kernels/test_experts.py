@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import ck_moe
 from ck_moe import Routing, reference
 from tests.kernels import plans
-from tests.kernels.layers import Layer, around_switches, assert_accurate, assert_same_bits, examples, normal
+from tests.kernels.layers import ODD_COUNTS, Layer, around_switches, assert_accurate, assert_same_bits, examples, normal
 
 
 def test_the_documented_calls(device):
@@ -124,12 +124,12 @@ def test_fused_moe_equals_route_then_fused_experts(device, plan, variant):
         assert_accurate(out, layer.expected(x, *reference.route(logits, routing, padding), expert_map))
 
 
-@pytest.mark.parametrize(("experts", "top_k"), [(60, 4), (257, 9), (512, 22), (1024, 32)])
+@pytest.mark.parametrize(("experts", "top_k"), ODD_COUNTS[1:])
 def test_many_experts_on_the_plans_that_the_library_picks(device, experts, top_k):
     layer, routing = Layer.random(device, experts, 32, 32), Routing(top_k)
     problem = layer.prepare().problem(top_k)
     # The interpreter takes seconds for each thousand slots.
-    for tokens in around_switches(problem, 20 if device.type == "cuda" else 320 // top_k):
+    for tokens in around_switches(problem, 20_000 if device.type == "cuda" else 160 // top_k):
         x, logits = layer.input(tokens), (torch.arange(experts, device=device) / experts).expand(tokens, -1)
         assert_accurate(layer.run_routed(x, logits, routing), layer.expected(x, *reference.route(logits, routing)))
 

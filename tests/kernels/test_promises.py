@@ -14,12 +14,13 @@ def as_ids(rows, device):
     return torch.tensor(rows, dtype=torch.int32, device=device)
 
 
-def test_rows_of_nan_and_infinity_harm_no_other_row(device, plan):
+@pytest.mark.parametrize("filling", [math.nan, math.inf])
+def test_rows_of_nan_and_infinity_harm_no_other_row(device, plan, filling):
     layer, routing = Layer.random(device, 128, 32, 32), Routing(8)
     x, logits = layer.input(4), normal(4, 128, device=device)
     logits[0, :8] += 10  # Broken rows fall to the lowest ids, and so share these experts' tiles.
     clean = layer.run_routed(x, logits, routing, plan=plan)
-    x[1], x[2], x[3] = math.nan, math.inf, math.nan
+    x[1:] = filling
     logits[1], logits[2], logits[3] = math.nan, math.inf, -math.inf
     assert_same_bits(layer.run_routed(x, logits, routing, plan=plan)[0], clean[0])
 
@@ -106,15 +107,23 @@ def cancelling_experts(device):
     return layer, x, torch.ones(1, 4, device=device), as_ids([[0, 1, 2, 3]], device)
 
 
-def random_experts(device):
+def random_experts(device, tokens):
     layer = Layer.random(device)
-    return layer, *layer.batch(16, top_k=8)
+    return layer, *layer.batch(tokens, top_k=8)
 
 
-@pytest.mark.parametrize("case", [cancelling_experts, random_experts])
+@pytest.mark.parametrize("case", ["cancelling", "random"])
 def test_every_run_gives_the_same_bits(device, plan, case):
-    layer, x, weights, ids = case(device)
+    most = getattr(plan, "tokens", 64 if device.type == "cuda" else 16)
+    layer, x, weights, ids = cancelling_experts(device) if case == "cancelling" else random_experts(device, most)
     experts, first = layer.prepare(), layer.run(x, weights, ids, plan=plan)
     assert first.isfinite().all()
     for _ in range(200 if device.type == "cuda" else 1):
         assert_same_bits(ck_moe.fused_experts(x, experts, weights, ids, plan=plan), first)
+    if device.type == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            out = ck_moe.fused_experts(x, experts, weights, ids, plan=plan)
+        for _ in range(200):
+            out.fill_(math.nan)
+            graph.replay()
+            assert_same_bits(out, first)

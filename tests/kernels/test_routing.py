@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 import ck_moe
 from ck_moe import Routing, reference
 from ck_moe.routing import FEW_ROWS
-from tests.kernels.layers import assert_same_bits, examples, normal
+from tests.kernels.layers import ODD_COUNTS, assert_same_bits, examples, normal
 
 SCORINGS = ["softmax", "sigmoid", "sqrtsoftplus"]
-ODD_COUNTS = [(1, 1), (60, 4), (160, 8), (257, 9), (288, 8), (384, 8), (512, 22), (896, 16), (1024, 32)]
 
 
 def check(logits, routing, padding=None):

@@ -123,6 +123,13 @@ def test_a_damaged_table_is_named_with_the_reason(own_tables, content, reason):
             use(PROBLEM)
 
 
+def test_a_row_whose_step_spans_two_scales_is_refused(own_tables):
+    problem = replace(PROBLEM, hidden=256, scheme=SCHEMES["fp8-block"])
+    (own_tables / tables.table_name(problem)).write_bytes(table_of({"up_to": 4, "grouped": {"up": {"depth": 256}}}))
+    with pytest.raises(ValueError, match="plan 1: a step of 256 columns would span several scales"):
+        ck_moe.plan_source(problem)
+
+
 def test_a_missing_folder_is_named(own_tables):
     own_tables.rmdir()
     with pytest.raises(ValueError, match="VLLM_CK_MOE_CONFIGS"):

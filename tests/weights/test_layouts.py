@@ -52,7 +52,7 @@ def test_other_floats_are_shuffled_but_not_packed(tmp_path, target, dtype):
         convert(source, target, pack=True)
 
 
-@pytest.mark.parametrize(("hidden", "intermediate"), [(64, 32), (64, 64)])
+@pytest.mark.parametrize(("hidden", "intermediate"), [(256, 128), (256, 256)])
 def test_orientation_comes_from_the_architecture_where_a_matrix_is_square(tmp_path, target, hidden, intermediate):
     sizes, stored = {"hidden": hidden, "intermediate": intermediate}, []
     out_in = expert_tensors("fused", **sizes)
