@@ -90,9 +90,6 @@ def must_hold_moe_layers(vllm_config: VllmConfig, model_config: ModelConfig) -> 
     return model_config.is_moe and not (partial or encoder_only)
 
 
-_must_hold_moe_layers = must_hold_moe_layers
-
-
 def review(model: torch.nn.Module, expects_moe: bool = False) -> None:
     """Enforce `require`, log the summary, and have our layers warm up on their first call."""
     reports = describe_model(model)
