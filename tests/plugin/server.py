@@ -12,6 +12,7 @@ class Server(LocalServer):
     """`name` is that of its log in `folder`, for tests that start several servers in one mode."""
 
     served_name = "tiny"
+    request_seconds = 120
 
     def __init__(self, model, mode, arguments, folder, name=None, environment=None):
         self.mode, name = mode, name or mode
@@ -20,13 +21,19 @@ class Server(LocalServer):
         settings = {"VLLM_CK_MOE": mode, "VLLM_NO_USAGE_STATS": "1", "VLLM_CACHE_ROOT": str(folder / "cache")}
         settings |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_API_KEY": "", "PYTHONPATH": paths, **(environment or {})}
         super().__init__(f"the server {name!r}", str(model), arguments, settings, folder / f"{name}.log")
-        self.client = Client(self.name, self.url, self.served_name, timeout=120)
+        self.client = Client(self.name, self.url, self.served_name, timeout=self.request_seconds)
 
     def __exit__(self, error, *_):
         if error:
-            print(f"--- end of the log of {self.name}", *self.log.splitlines()[-50:], sep="\n")
+            self.print_end_of_log()
         with self.client:
             self.stop()
+
+    def print_end_of_log(self):
+        """With the engine's last errors, which the API server's own traceback would push out of sight."""
+        lines = self.log.splitlines()
+        errors = [line for line in lines[:-20] if " ERROR " in line]
+        print(f"--- end of the log of {self.name}", *errors[-30:], *lines[-20:], sep="\n")
 
     def wait_until_ready(self, seconds=480):
         super().wait_until_ready(seconds)
