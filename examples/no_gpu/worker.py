@@ -7,6 +7,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from no_gpu.balancing import let_events_tell_time, map_ids_to_replicas
+from no_gpu.interpreter import skip_wasted_work
 from no_gpu.platform import build_cuda_routers
 from no_gpu.quantization import admit_awq
 
@@ -24,6 +25,7 @@ class NoGpuWorker(CPUWorker):
         admit_awq()
         map_ids_to_replicas()
         let_events_tell_time()
+        skip_wasted_work()
 
 
 class GlooCommunicator(CpuCommunicator):
