@@ -1,5 +1,6 @@
 """Small MoE checkpoints with seeded random weights, made on the spot."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -47,12 +48,19 @@ _FAMILIES: dict[str, dict[str, Any]] = {
 }
 
 
-def make_tiny_model(folder: Path, family: str = "qwen3_moe", seed: int = 0, **overrides: Any) -> Path:
-    """Save a bfloat16 checkpoint, with no tokenizer, in `folder`."""
+def make_tiny_model(
+    folder: Path, family: str = "qwen3_moe", seed: int = 0, gains: dict[str, float] | None = None, **overrides: Any
+) -> Path:
+    """Save a bfloat16 checkpoint, with no tokenizer, in `folder`. `gains` scales tensors by the end of their names."""
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **_COMMON | _FAMILIES[family] | overrides))
+    config = AutoConfig.for_model(family, **_COMMON | _FAMILIES.get(family, {}) | overrides)
+    model = AutoModelForCausalLM.from_config(config)
     for name, tensor in model.state_dict().items():
-        if name.endswith(("proj_bias", "e_score_correction_bias")):  # they start at zero, which would hide a fault
+        # These start as constants, which would hide a fault.
+        if name.endswith(("proj_bias", "e_score_correction_bias")):
             tensor.normal_(std=0.2)
+        elif name.endswith("per_expert_scale"):
+            tensor.uniform_(0.25, 2)
+        tensor *= math.prod(gain for end, gain in (gains or {}).items() if name.endswith(end))
     model.to(torch.bfloat16).save_pretrained(folder)
     return folder

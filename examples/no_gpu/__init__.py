@@ -1,6 +1,6 @@
 """Runs vLLM's real engine from its CUDA wheel on a machine with no GPU, with Triton interpreted.
 
-This is for the example and the tests. It is not installed, and does nothing until `activate` is called.
+This is for the example and the tests. It is not installed, and does nothing until it is selected.
 """
 
 import atexit
@@ -34,8 +34,7 @@ def platform_class() -> str:
 
 
 @functools.cache
-def activate() -> None:
-    """Select the platform for this process and its children. Call it before importing vLLM or ck_moe."""
+def _folders() -> list[str]:
     # vLLM finds platforms only by entry point, so one is declared in a folder that lasts as long as the process.
     site = Path(tempfile.mkdtemp(prefix="no-gpu-"))
     atexit.register(shutil.rmtree, site, ignore_errors=True)
@@ -43,7 +42,16 @@ def activate() -> None:
     info.mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: no-gpu\nVersion: 0\n")
     (info / "entry_points.txt").write_text("[vllm.platform_plugins]\nno_gpu = no_gpu:platform_class\n")
-    folders = [str(site), str(Path(__file__).parent.parent)]
-    sys.path.extend(folders)
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *folders]))
-    os.environ.update(ENVIRONMENT)
+    return [str(site), str(Path(__file__).parent.parent)]
+
+
+def environment() -> dict[str, str]:
+    """The variables that select the platform for a child process."""
+    return ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *_folders()]))}
+
+
+@functools.cache
+def activate() -> None:
+    """Select the platform for this process and its children. Call it before importing vLLM or ck_moe."""
+    sys.path.extend(_folders())
+    os.environ.update(environment())

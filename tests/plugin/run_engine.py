@@ -1,4 +1,4 @@
-"""Run vLLM's engine on each job in a JSON file, and write the results back to it.
+"""Run vLLM's engine on each job in FOLDER/jobs.json, and write each result beside it as soon as it is known.
 
 A process of its own keeps the engine's changes to torch away from the other tests.
 """
@@ -8,9 +8,12 @@ import contextlib
 import gc
 import json
 import os
+import pkgutil
 import signal
 import subprocess
 import sys
+import time
+import traceback
 from pathlib import Path
 from unittest import mock
 
@@ -41,15 +44,21 @@ class KernelCounter:
 
 
 class Engines:
-    """This module as a child process. A job has a `model`, engine `options` and `batches` of (prompts, new tokens)."""
+    """This module as a child process. A job has a `model`, engine `options` and `batches` of (prompts, new tokens).
 
-    def __init__(self, jobs, mode, folder, on_gpu=True):
-        self._exchange, self._log = folder / f"{mode}.json", folder / f"{mode}.log"
-        self._exchange.write_text(json.dumps(jobs))
+    It may have a `mode` of its own, and name a function to `inspect` the loaded model with.
+    """
+
+    module = __name__
+
+    def __init__(self, jobs, mode, folder, on_gpu=True, **variables):
+        self._names, self._exchange, self._log = list(jobs), folder / f"{mode}-jobs", folder / f"{mode}.log"
+        self._exchange.mkdir(parents=True)
+        (self._exchange / "jobs.json").write_text(json.dumps(jobs))
         environment = {"VLLM_CK_MOE": mode, "VLLM_CACHE_ROOT": str(folder / mode), "OMP_NUM_THREADS": "1"}
         environment |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
-        environment |= {"VLLM_LOGGING_LEVEL": "INFO", "PYTHONUNBUFFERED": "1"}
-        command = [sys.executable, "-m", __name__, str(self._exchange), "gpu" if on_gpu else "no-gpu"]
+        environment |= {"VLLM_LOGGING_LEVEL": "INFO", "PYTHONUNBUFFERED": "1"} | variables
+        command = [sys.executable, "-m", self.module, str(self._exchange), "gpu" if on_gpu else "no-gpu"]
         with self._log.open("w") as log:
             options = {"cwd": Path(__file__).parents[2], "env": os.environ | environment, "start_new_session": True}
             self._process = subprocess.Popen(command, stdout=log, stderr=log, **options)
@@ -66,10 +75,18 @@ class Engines:
     def log(self):
         return self._log.read_text(errors="replace")
 
+    def result(self, name, seconds=900):
+        """`scored`, a list of (tokens, logprobs) for each batch, and each rank's kernel `calls` and `inspected`."""
+        path, deadline = self._exchange / f"{name}.result", time.monotonic() + seconds
+        while not path.exists() and self._process.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.1)
+        assert path.exists(), self.log[-10000:]
+        result = json.loads(path.read_text())
+        assert "error" not in result, result["error"]
+        return result
+
     def results(self, seconds=900):
-        """For each job: `scored`, a list of (tokens, logprobs) for each batch, and each rank's kernel `calls`."""
-        assert self._process.wait(seconds) == 0, self.log[-10000:]
-        return json.loads(self._exchange.read_text())
+        return {name: self.result(name, seconds) for name in self._names}
 
 
 def without_a_gpu():
@@ -106,21 +123,45 @@ def start(model, options):
     return llm
 
 
-def run(model, batches, options, shut_down):
-    llm = start(model, options)
+def run(model, batches, options, mode=None, inspect=None):
+    from vllm_ck_moe.settings import current_mode, override_mode
+
+    with override_mode(mode or current_mode()):
+        llm = start(model, options)
     result = {"scored": [score(llm, *batch) for batch in batches], "calls": llm.collective_rpc("kernel_calls")}
-    if shut_down:
+    return llm, result | {"inspected": llm.apply_model(pkgutil.resolve_name(inspect)) if inspect else None}
+
+
+def shut_down(llm):
+    import torch
+    from vllm.distributed import cleanup_dist_env_and_memory
+    from vllm.v1.worker.workspace import reset_workspace_manager
+
+    vars(torch.accelerator).setdefault("empty_host_cache", lambda: None)  # vLLM calls it, and torch 2.11 lacks it
+    if llm:
         llm.llm_engine.engine_core.shutdown()
-    return result
+    else:  # what an engine that failed may have left
+        mock.patch.stopall()
+        reset_workspace_manager()
+        cleanup_dist_env_and_memory()
+
+
+def publish(folder, name, result):
+    (folder / "partial").write_text(json.dumps(result))
+    (folder / "partial").rename(folder / f"{name}.result")
+
+
+def main(folder):
+    for name, job in json.loads((folder / "jobs.json").read_text()).items():
+        try:
+            llm, result = run(**job)
+        except Exception:  # The other jobs still run.
+            llm, result = None, {"error": traceback.format_exc()}
+        publish(folder, name, result)
+        shut_down(llm)
 
 
 if __name__ == "__main__":
     if sys.argv[2] == "no-gpu":
         without_a_gpu()
-    path = Path(sys.argv[1])
-    jobs = json.loads(path.read_text())
-    # On a GPU, vLLM's shutdown needs a newer torch than its engine does. A lone engine ends with the process.
-    shut_down = sys.argv[2] == "no-gpu" or len(jobs) > 1
-    path.write_text(json.dumps({name: run(**job, shut_down=shut_down) for name, job in jobs.items()}))
-    if not shut_down:
-        os._exit(0)  # A live engine's threads must not hold up the exit.
+    main(Path(sys.argv[1]))

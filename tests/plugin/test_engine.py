@@ -1,4 +1,4 @@
-"""vLLM's real engine with no GPU, on tiny models, against transformers."""
+"""vLLM's real engine with no GPU, in each kind of format, against transformers. tests/families has the families."""
 
 from types import SimpleNamespace
 
@@ -11,19 +11,14 @@ from tests.plugin.run_engine import Engines
 from tests.plugin.scoring import Scored, assert_as_close_as_bfloat16, gaps, random_prompts
 from tiny_model import VOCABULARY, make_tiny_model
 
-# In bfloat16 a near-tie in the router changes the result, so most runs are in float32, where the match is close.
-EXACT = {"dtype": "float32"}
 JOBS = {
     "qwen3-bf16": ("qwen3_moe", {"dtype": "bfloat16"}),
-    "glm4-unaligned-shared-grouped": ("glm4_moe", EXACT),
-    "qwen2-transformers-backend": ("qwen2_moe", EXACT),
-    "granite": ("granitemoe", EXACT),
-    "gpt-oss-tp2": ("gpt_oss", EXACT | {"tensor_parallel_size": 2}),
+    "gpt-oss-tp2": ("gpt_oss", {"dtype": "float32", "tensor_parallel_size": 2}),
 }
 
 QUANTIZED = ["fp8-block", "awq", "gpt-oss"]
 # The job whose folder is converted, and whether it is packed.
-CONVERTED = {"granite-converted": ("granite", False), "qwen3-packed": ("qwen3-bf16", True)}
+CONVERTED = {"qwen3-converted": ("qwen3-bf16", False), "qwen3-packed": ("qwen3-bf16", True)}
 
 pytestmark = pytest.mark.xdist_group("engine")
 
@@ -61,9 +56,8 @@ def test_every_rank_ran_our_routing_and_experts_in_one_call(engines, name):
     assert [set(calls) for calls in engines.calls[name]] == ranks * [{"fused_moe"}]
 
 
-@pytest.mark.parametrize("name", [name for name in JOBS if not name.endswith("bf16")])
-def test_float32_matches_transformers(engines, name):
-    assert gaps(engines.exact[name], engines.scored[name]).max() < 1e-4
+def test_two_worker_processes_match_transformers_in_float32(engines):
+    assert gaps(engines.exact["gpt-oss-tp2"], engines.scored["gpt-oss-tp2"]).max() < 1e-4
 
 
 @pytest.mark.parametrize("name", ["qwen3-bf16", "qwen3-packed", *QUANTIZED])
@@ -72,7 +66,7 @@ def test_bfloat16_is_as_close_to_float32_as_transformers_own_bfloat16(engines, n
 
 
 def test_a_converted_folder_gives_the_same_log_probabilities(engines):
-    assert engines.scored["granite-converted"] == engines.scored["granite"]
+    assert engines.scored["qwen3-converted"] == engines.scored["qwen3-bf16"]
 
 
 def test_each_engine_logs_one_summary(engines):

@@ -1,0 +1,1 @@
+import tests.plugin  # noqa: F401  (puts the examples on the path)

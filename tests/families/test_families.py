@@ -1,0 +1,58 @@
+"""Each family through vLLM's real engine with no GPU, against transformers.
+
+The runs are in float32, where the match is close: in bfloat16 a near-tie in the router changes the result.
+"""
+
+import functools
+from types import SimpleNamespace
+
+import pytest
+
+import no_gpu
+from tests.families.catalog import ENVIRONMENT, FAMILIES, engine_job, write_family
+from tests.families.support_table import assert_gap_as_claimed, assert_ran_as_claimed, table
+from tests.plugin.run_engine import Engines
+from tests.plugin.scoring import Scored, gaps
+
+pytestmark = pytest.mark.xdist_group("families")
+
+# The prompts take the grouped kernels, and the next step the one-kernel form.
+BATCHES = [([36, 3], 2)]
+TOLERANCE = 1e-4
+every_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+@pytest.fixture(scope="module")
+def engines(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("families")
+    models = {family: write_family(folder, family) for family in FAMILIES}
+    jobs = {
+        name: engine_job(model, BATCHES, dtype="float32", **no_gpu.ENGINE_OPTIONS) for name, model in models.items()
+    }
+    with Engines(jobs, "require", folder, on_gpu=False, **ENVIRONMENT) as running:
+
+        @functools.cache
+        def gaps_of(family):
+            return gaps(models[family], [Scored(*pair) for pair in running.result(family)["scored"][0]])
+
+        yield SimpleNamespace(result=running.result, gaps=gaps_of)
+
+
+@every_family
+def test_our_kernels_run_what_the_support_table_says(engines, family):
+    assert_ran_as_claimed(family, engines.result(family))
+
+
+@every_family
+def test_log_probabilities_match_transformers(engines, family):
+    assert engines.gaps(family).max() < TOLERANCE
+
+
+@every_family
+def test_the_documented_gap_is_the_measured_one(engines, family):
+    assert_gap_as_claimed(family, "No GPU, float32", engines.gaps(family).mean().item())
+
+
+@pytest.mark.parametrize("heading", ["Support", "Accuracy"])
+def test_the_tables_list_the_tested_families_and_no_others(heading):
+    assert list(table(heading)) == list(FAMILIES)
