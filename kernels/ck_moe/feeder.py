@@ -53,10 +53,12 @@ def advance(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> tuple[g
 
 
 @gluon.jit
-def post_work(notes: gl.shared_memory_descriptor, stage: gl.tensor, work: gl.tuple) -> None:
+def post_work(ring: Ring, stage: gl.tensor, work: gl.tuple) -> None:
     """Tell the other warpgroups what work starts at this stage; the stage's barrier publishes it."""
     for i in gl.static_range(4):
-        notes.index(4 * stage + i).store(gl.full([1], work[i], gl.int32, SCALAR))
+        ring.notes.index(4 * stage + i).store(gl.full([1], work[i], gl.int32, SCALAR))
+    # Leaves the count as it is. racecheck trusts a write only if its own thread arrives, and all of them wrote.
+    async_copy.mbarrier_arrive(ring.filled.index(stage))
     sync_warps()
 
 
@@ -143,7 +145,7 @@ def feed(
             mbarrier.wait(freed.index(stage), phase)
             finish_reads(GEMM.decodes)
             if k == 0:
-                post_work(ring.notes, stage, (expert, start, count, block))
+                post_work(ring, stage, (expert, start, count, block))
             arrived = filled.index(stage)
             if GATHERS:
                 mbarrier.expect(arrived, BYTES)
@@ -178,5 +180,5 @@ def feed(
                 claim = gl.num_programs(0) + gl.atomic_add(claimed, 1, sem="relaxed")
                 work = load_work(tiles, tile_count, claim, W, PLAN)
     mbarrier.wait(freed.index(stage), phase)
-    post_work(ring.notes, stage, work)
+    post_work(ring, stage, work)
     mbarrier.arrive(filled.index(stage), count=fill_arrivals(GEMM.is_up, W.packed))

@@ -25,17 +25,20 @@ def offline(*arguments, module="offline"):
     return json.loads(result.stdout)
 
 
-def kernels_in_the_source(arch):
-    """A kernel is a jitted function whose name ends in `kernel`. `lists` and `rowwise` have tests of their own."""
-    languages = "triton|gluon" if arch == "sm90" else "triton"
+def kernels_in(*packages, languages="triton|gluon"):
+    """A kernel is a jitted function whose name ends in `kernel`."""
     pattern = re.compile(rf"@(?:{languages})\.jit(?:\([^)]*\))?\ndef (?!start_next_kernel)(\w*kernel)\(")
-    names = {
-        f"{package.__name__}.{file.stem}.{name}"
-        for package in (ck_moe, ck_moe.flat)
-        for file in Path(package.__file__).parent.glob("*.py")
+    return {
+        ".".join(filter(None, ["ck_moe", package, file.stem, name]))
+        for package in packages
+        for file in (Path(ck_moe.__file__).parent / package).glob("*.py")
         for name in pattern.findall(file.read_text())
     }
-    return names if arch == "sm90" else names - FOR_HOPPER_PLANS
+
+
+def kernels_in_the_source(arch):
+    """`lists` and `rowwise` have tests of their own."""
+    return kernels_in("", "flat") if arch == "sm90" else kernels_in("", "flat", languages="triton") - FOR_HOPPER_PLANS
 
 
 @pytest.mark.parametrize("arch", TARGETS)

@@ -82,7 +82,7 @@ def _feed(ring: Ring, listing: Listing, PLAN: gl.constexpr) -> None:
             for step in range(steps):
                 mbarrier.wait(ring.freed.index(stage), phase)
                 if step == 0:
-                    post_work(ring.notes, stage, (group * listing.parts + part, row, steps, column))
+                    post_work(ring, stage, (group * listing.parts + part, row, steps, column))
                 arrived, k = ring.filled.index(stage), first + step * PLAN.depth
                 mbarrier.expect(arrived, BYTES)
                 _copy(b, k, column, arrived, ring.weights.index(stage), PLAN.b_transposed)
@@ -93,7 +93,7 @@ def _feed(ring: Ring, listing: Listing, PLAN: gl.constexpr) -> None:
             piece, leap = piece + leap, next_leap(leap)
         group, piece = find_work(listing, group + 1, piece - pieces, lane, count_pieces, PLAN)
     mbarrier.wait(ring.freed.index(stage), phase)
-    post_work(ring.notes, stage, (0, 0, 0, 0))
+    post_work(ring, stage, (0, 0, 0, 0))
     mbarrier.arrive(ring.filled.index(stage))
 
 

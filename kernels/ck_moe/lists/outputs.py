@@ -7,7 +7,7 @@ import torch
 
 from ck_moe.layout import round_up
 
-_ALIGNMENT = 64  # elements
+_ALIGNMENT = 128  # elements; CUDA wants 128 bytes for a swizzled TMA load
 
 
 def output_starts(shapes: Sequence[tuple[int, int]]) -> list[int]:
