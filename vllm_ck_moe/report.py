@@ -101,17 +101,18 @@ def describe_model(model: torch.nn.Module) -> dict[str, LayerReport]:
     reports: dict[str, LayerReport] = {}
     inside: set[torch.nn.Module] = set()
     for name, module in model.named_modules():
-        if module not in inside and _is_moe_layer(module):
+        if module not in inside and _is_moe_layer(module, model.get_submodule(name.rpartition(".")[0])):
             reports[name] = describe_layer(module)
             inside.update(module.modules())
     return reports
 
 
-def _is_moe_layer(module: torch.nn.Module) -> bool:
-    # Models with MoE code of their own keep vLLM's name for a stack of experts.
-    return (
-        isinstance(module, MoERunner | RoutedExperts) or getattr(module._parameters.get("w13_weight"), "ndim", 0) == 3
-    )
+def _is_moe_layer(module: torch.nn.Module, parent: torch.nn.Module) -> bool:
+    if isinstance(module, MoERunner | RoutedExperts):
+        return True
+    # Models with MoE code of their own keep vLLM's name for a stack of experts. Beside vLLM's layer, those are shared.
+    is_stack = getattr(module._parameters.get("w13_weight"), "ndim", 0) == 3
+    return is_stack and not isinstance(getattr(parent, "experts", None), MoERunner)
 
 
 def alike(reports: dict[str, LayerReport]) -> dict[LayerReport, list[str]]:

@@ -5,7 +5,7 @@ import pytest
 from tests.plugin.conftest import _one_rank, checkpoints, config, sources  # noqa: F401
 
 if importlib.util.find_spec("vllm") is None:
-    collect_ignore_glob = ["test_agreement.py", "test_verdicts.py"]
+    collect_ignore_glob = ["test_agreement.py", "test_on_gpu.py", "test_verdicts.py"]
 
 
 @pytest.fixture(scope="package")

@@ -7,6 +7,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 from transformers import AutoConfig
 
+from ck_moe_weights.shards import LFS_POINTER
 from tests.plugin.checkpoints import CASES, Checkpoint
 from tests.plugin.folders import converted, tensors
 from tests.plugin.quantizers import Fp8
@@ -29,6 +30,7 @@ _CONFIGS = {
     "qwen3-gaps": (*_QWEN3, {"num_hidden_layers": 7, "mlp_only_layers": [3, 5]}),
     "1025-experts": (*_QWEN3, {"num_local_experts": 1025, "num_experts_per_tok": 2}),
     "deepseek-v3": ("deepseek_v3", "DeepseekV3ForCausalLM", {"num_hidden_layers": 5}, _FP8),
+    "pointers": (*_QWEN3, {"dtype": None}),  # so vLLM looks in the weights for it
     "dense": ("qwen3", "Qwen3ForCausalLM", {"num_hidden_layers": 1}, {}),
     "unknown": (*_QWEN3, {"model_type": "novel", "architectures": ["NovelForCausalLM"]}),
 }
@@ -41,8 +43,8 @@ def _configs(root):
             root / name
         )
         edit_json(root / name / "config.json", **edits)
-    (root / "deepseek-v4").mkdir()
-    shutil.copy(Path(__file__).with_name("deepseek_v4.json"), root / "deepseek-v4" / "config.json")
+    (root / "pointers" / "model.safetensors").write_bytes(LFS_POINTER)
+    shutil.copytree(Path(__file__).with_name("configs"), root, dirs_exist_ok=True)
 
 
 def _with_code(source, folder, **edits):
@@ -93,8 +95,6 @@ def all_jobs(root, sources):
         "not packed": [sources("int4-zeros"), REQUIRE | PACK],
         "mixed": [mixed, REQUIRE],
         "required in vain": [plain, "--moe-backend", "triton", REQUIRE],
-        "this gpu": [plain],
-        "handed back": [plain, "--dtype", "float32"],
         "misleading": [misleading],
         "missing expert": [_without_an_expert(plain, root / "missing-expert")],
         "known type with code": [_with_code(plain, root / "known-code"), "--trust-remote-code"],
@@ -104,7 +104,7 @@ def all_jobs(root, sources):
         ],
     }
     on_h100 = {
-        **{name: [root / name] for name in (*_CONFIGS, "deepseek-v4")},
+        **{name: [root / name] for name in (*_CONFIGS, "mistral", "deepseek-v4")},
         "tp": [qwen3, "--tp", 2],
         "ep": [qwen3, "--tp", 8, "--ep"],
         "tp of 3": [qwen3, "--tp", 3],

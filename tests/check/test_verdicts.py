@@ -62,6 +62,10 @@ def test_fp4_experts_under_an_fp8_config_and_layers_that_route_by_token_id(outco
     )
 
 
+def test_mistrals_own_config(outcomes):
+    assert outcomes["mistral"].group["shape"] == "128 of 128 experts, top-4, 7168 x 4096, bfloat16"
+
+
 def test_an_all_to_all_library_need_not_be_installed(outcomes):
     group = outcomes["low latency"].group
     assert group["shape"] == f"32 of 256 experts, top-8, 7168 x 2048, {FP8_BLOCKS}"
@@ -89,6 +93,7 @@ def test_the_users_own_table(jobs, outcomes):
         ("typo", "unrecognized arguments: --enable-lorry$"),
         ("damaged table", r"tuned table .*damaged/.*-i96\.json: Expecting"),
         ("unknown", "has model type `novel` but Transformers does not recognize"),
+        ("pointers", "model.safetensors is only a Git LFS pointer: run `git lfs pull`$"),
         ("code only", "only with code from the checkpoint, which check never runs$"),
     ],
 )

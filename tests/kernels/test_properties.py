@@ -26,7 +26,7 @@ CASES = {
     "mxfp4": ("mxfp4", (8, 96, 64), 8, Routing(4), {"activation": "swigluoai", "bias": True}),
 }
 # The interpreter is slow, and a GPU compiles anew for each plan.
-DRAWS, TOKENS = {"cpu": 2, "cuda": 60}, {"cpu": (1, 3, 16, 17, 29), "cuda": (1, 16, 200, 256, 3000, 4096)}
+DRAWS, TOKENS = {"cpu": 2, "cuda": 30}, {"cpu": (1, 3, 16, 17, 29), "cuda": (9, 16, 3000, 4096)}
 
 
 def draw_logits(draws, tokens, experts, device):

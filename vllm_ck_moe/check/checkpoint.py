@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ck_moe_weights import hub
 from ck_moe_weights.architectures import AT_LOAD, Architecture
@@ -10,7 +11,7 @@ from ck_moe_weights.config import read_json
 from ck_moe_weights.experts import FLOATS, find_matrices, layer_number
 from ck_moe_weights.folder import CONFIG, MISTRAL_CONFIG, Folder
 from ck_moe_weights.marker import KEY, Marker
-from ck_moe_weights.shards import Tensor
+from ck_moe_weights.shards import Shard, Tensor
 
 
 class NotCompared(Exception):
@@ -30,7 +31,23 @@ def find_model(model: str) -> str:
     return str(folder)
 
 
-def _read_marked(path: Path) -> tuple[dict, Marker | None]:
+def config_arguments(model: str) -> list[str]:
+    """vLLM tells Mistral's own format by the weights' files, which a folder may not have yet."""
+    folder = Path(model)
+    return ["--config-format=mistral"] if folder.is_dir() and not (folder / CONFIG).exists() else []
+
+
+def unreadable_shard(model: str) -> str | None:
+    """vLLM reads the headers of some checkpoints as it builds them, and then fails obscurely."""
+    try:
+        for path in sorted(Path(model).glob("*.safetensors")):
+            Shard.read(path)
+    except (ValueError, OSError) as error:
+        return str(error)
+    return None
+
+
+def _read_marked(path: Path) -> tuple[dict[str, Any], Marker | None]:
     """The config as it was before any conversion, and the conversion's marker."""
     config = read_json(path)
     return {key: value for key, value in config.items() if key != KEY}, Marker.from_config(config)

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 import pydantic
 
+from vllm_ck_moe.check.checkpoint import unreadable_shard
+
 _LONGEST = 400
 
 
@@ -14,8 +16,8 @@ def explained(model: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # A model's code raises whatever a wrong config leads it to.
-        causes = _cause(error).removesuffix("."), *getattr(error, "__notes__", ())
-        raise ValueError(f"{model}: {'; '.join(causes)}") from error
+        causes = _cause(error).removesuffix("."), *getattr(error, "__notes__", ()), unreadable_shard(model)
+        raise ValueError(f"{model}: {'; '.join(filter(None, causes))}") from error
 
 
 def _cause(error: Exception) -> str:
@@ -32,5 +34,5 @@ def _cause(error: Exception) -> str:
         return message
     # Many are bare assertions, such as those on the tensor-parallel size.
     place = traceback.extract_tb(error.__traceback__)[-1]
-    said = f"{type(error).__name__}: {message}" if message else f"`{place.line}` fails"
+    said = f"{type(error).__name__}: {message}" if message else f"{type(error).__name__} at `{place.line}`"
     return f"vLLM cannot build it as configured: {said} (--verbose shows where)"

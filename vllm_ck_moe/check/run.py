@@ -26,8 +26,8 @@ def check_model(model: str, tp: int | None, gpu_name: str | None, arguments: Seq
 
     from vllm_ck_moe.check import build, failures
 
-    with failures.explained(model):
-        config = build.engine_config(source, tp, arguments)
+    with failures.explained(source):
+        config = build.engine_config(source, tp, [*checkpoint.config_arguments(source), *arguments])
         parallel = config.parallel_config
         ranks = Ranks(parallel.tensor_parallel_size, parallel.data_parallel_size, parallel.enable_expert_parallel)
         in_force = {name: os.environ.get(name) or default for name, default in settings.DEFAULTS.items()}
