@@ -10,7 +10,6 @@ SMALL_GRAPH_TOKENS = 4
 
 _fused_moe = ck_moe.fused_moe
 _layers = {}
-_originals = []
 
 
 @functools.cache
@@ -30,16 +29,15 @@ ck_moe.fused_moe = _scaled_moe  # vLLM imports a worker extension before it buil
 
 
 class Faults:
+    _experts_are_swapped = False
+
     @torch.inference_mode()
     def set_fault(self, fault):
-        *_, last = _layers.values()
-        _factor("everywhere", last.w13.device).fill_(2 if fault == "doubled-scale" else 1)
-        _factor("small graphs", last.w13.device).fill_(2 if fault == "doubled-in-small-graphs" else 1)
-        while _originals:
-            expert, original = _originals.pop()
-            expert.copy_(original)
-        if fault == "swapped-expert":
-            for stack in (last.w13, last.w2, last.w13_scales, last.w2_scales):
+        first, *_ = _layers.values()
+        _factor("everywhere", first.w13.device).fill_(2 if fault == "doubled-scale" else 1)
+        _factor("small graphs", first.w13.device).fill_(2 if fault == "doubled-in-small-graphs" else 1)
+        if self._experts_are_swapped != (fault == "swapped-expert"):
+            self._experts_are_swapped = not self._experts_are_swapped
+            for stack in (first.w13, first.w2, first.w13_scales, first.w2_scales):
                 if stack is not None:
-                    _originals.append((stack[0], stack[0].clone()))
-                    stack[0] = stack[1]
+                    stack[0], stack[1] = stack[1].clone(), stack[0].clone()
