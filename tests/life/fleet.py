@@ -5,19 +5,18 @@ the two kinds are each other's reference: a fresh load for the first, and a cold
 """
 
 import contextlib
+import functools
 from types import SimpleNamespace
 
-from tests.life.models import GPU_OPTIONS, GPU_SIZES, write_model
+from tests.life.models import GPU_OPTIONS, model_in, prompts_of
 from tests.life.run_steps import Living, step
-from tests.plugin.scoring import random_prompts
-from tiny_model import VOCABULARY
 
 CAPTURED = [1, 8, 16]
 SWEPT = 300
 SLEEPS = [(level, cycle) for level in (1, 2) for cycle in range(3)]
 # Prompts and new tokens. Three sequences leave padding rows in a graph.
-REPLAYED = {f"decode-{size}": (random_prompts([2] * size, VOCABULARY), 6) for size in (1, 3, 8)}
-EAGER = {f"prefill-{sum(sizes)}": (random_prompts(sizes, VOCABULARY), 1) for sizes in ([40], [300], [2048, 2048])}
+REPLAYED = {f"decode-{size}": (prompts_of(*[2] * size), 6) for size in (1, 3, 8)}
+EAGER = {f"prefill-{sum(sizes)}": (prompts_of(*sizes), 1) for sizes in ([40], [300], [2048, 2048])}
 # The starts over one compile cache, in order: VLLM_CK_MOE and the format.
 SWITCHES = {
     "off": ("off", "bf16"),
@@ -28,14 +27,15 @@ SWITCHES = {
 
 # Inductor would choose between kernels by timing them, and so round differently from one start to the next.
 _COMPILATION = {"cudagraph_capture_sizes": CAPTURED, "inductor_compile_config": {"deterministic": True}}
-_OPTIONS = GPU_OPTIONS | {"compilation_config": _COMPILATION}
+# The warm-up that this turns off is that of vLLM's own kernels.
+_OPTIONS = GPU_OPTIONS | {"compilation_config": _COMPILATION, "kernel_config": {"enable_jit_warmup": False}}
 _ALL = {"batches": REPLAYED | EAGER}
 
 
 def _whole_life(first, second):
-    options = _OPTIONS | {"enable_sleep_mode": True, "jit_monitor_mode": "error"}
     return {
-        "start": step("start", model=first, options=options),
+        "start": step("start", model=first, options=_OPTIONS | {"enable_sleep_mode": True}),
+        "monitor": step("forbid_compiling"),
         "A": step("answer", **_ALL),
         "poison": step("poison", **_ALL),
         "sweep": step("sweep", up_to=SWEPT),
@@ -47,8 +47,7 @@ def _whole_life(first, second):
 
 
 def _one_answer(model, follows=None):
-    options = _OPTIONS | {"kernel_config": {"enable_jit_warmup": False}}  # vLLM's own, which only takes time here
-    return {"start": step("start", model=model, options=options, follows=follows), "B": step("answer", **_ALL)}
+    return {"start": step("start", model=model, options=_OPTIONS, follows=follows), "B": step("answer", **_ALL)}
 
 
 @contextlib.contextmanager
@@ -56,9 +55,7 @@ def running(folder):
     """Yields the `lives` and the engines that loaded B `fresh`, by format, and the `switches` by name."""
     lives, switches, last_log = {}, {}, None
     with contextlib.ExitStack() as stack:
-
-        def model(format, seed):
-            return write_model(folder, format, seed, **GPU_SIZES)
+        model = functools.partial(model_in, folder)
 
         def launch(name, steps, format, mode="require", **environment):
             environment["VLLM_CK_MOE_PACK"] = str(int(format == "12-bit"))

@@ -13,10 +13,12 @@ from vllm import SamplingParams
 from vllm.compilation.counter import compilation_counter
 from vllm.device_allocator import get_mem_allocator_instance
 from vllm.lora.request import LoRARequest
+from vllm.utils import jit_monitor
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.worker.workspace import current_workspace_manager
 
 import ck_moe
+from tests.life.models import written
 from tests.plugin import run_engine
 
 _OUT_OF_THE_COMPILER = ("saved AOT compiled function", "Directly load AOT compilation", "init engine")
@@ -36,8 +38,7 @@ class Life:
                 return profile(executor)
 
         with mock.patch.object(UniProcExecutor, "determine_available_memory", profile_in_turn):
-            self.llm = run_engine.start(model, options)
-        _monitor_only_our_kernels()
+            self.llm = run_engine.start(written(**model), options)
         counter = compilation_counter
         return {"compiled": counter.num_aot_compiles, "loaded": counter.num_aot_artifacts_loaded}
 
@@ -50,6 +51,15 @@ class Life:
         finally:
             self.stop()
         raise AssertionError("the engine started")
+
+    def forbid_compiling(self):
+        """What --jit-monitor-mode error does once the engine is ready, but vLLM's own kernels may still compile."""
+        jit_monitor.activate(mode="error")
+        monitor = knobs.runtime.jit_post_compile_hook
+        knobs.runtime.jit_post_compile_hook = lambda **event: (
+            monitor(**event) if event["fn"].module.startswith("ck_moe") else None
+        )
+        return {}
 
     def stop(self):
         run_engine.shut_down(self.llm)
@@ -67,7 +77,7 @@ class Life:
         return result | {"addresses": {name: param.data_ptr() for name, param in self._parameters().items()}}
 
     def reload(self, model, batches):
-        self.llm.collective_rpc("reload_weights", kwargs={"weights_path": model})
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_path": written(**model)})
         return self.answer(batches)
 
     def sleep(self, level, batches):
@@ -133,14 +143,6 @@ class Life:
 
     def _parameters(self):
         return dict(self._model().named_parameters())
-
-
-def _monitor_only_our_kernels():
-    """Some of vLLM's own kernels compile on first use."""
-    if monitor := knobs.runtime.jit_post_compile_hook:
-        knobs.runtime.jit_post_compile_hook = lambda **event: (
-            monitor(**event) if event["fn"].module.startswith("ck_moe") else None
-        )
 
 
 @contextlib.contextmanager

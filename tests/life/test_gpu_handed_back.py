@@ -8,10 +8,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.life.models import GPU_OPTIONS, write_model
+from tests.life.models import GPU_OPTIONS, model_in, prompts_of
 from tests.life.run_steps import Living, step
-from tests.plugin.scoring import random_prompts
-from tiny_model import VOCABULARY
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("handed-back")]
 
@@ -21,7 +19,7 @@ SETUPS = {
     "lora": ("LoRA on the experts is not supported", {"enable_lora": True, "lora_target_modules": ["experts"]}, {}),
     "invariant": ("VLLM_BATCH_INVARIANT is set", {}, {"VLLM_BATCH_INVARIANT": "1"}),
 }
-PROMPTS = random_prompts([2, 55, 200], VOCABULARY)
+PROMPTS = prompts_of(2, 55, 200)
 BATCHES = {"alone": (PROMPTS[:1], 4), "among 257 tokens": (PROMPTS, 4)}
 
 
@@ -46,7 +44,7 @@ def _write_adapter(folder):
 def engines(tmp_path_factory):
     """For each set-up, an engine with the plugin and one that never loads it."""
     folder = tmp_path_factory.mktemp("handed-back")
-    model = write_model(folder, hidden=HIDDEN, intermediate=INTERMEDIATE, experts=EXPERTS)
+    model = model_in(folder, hidden=HIDDEN, intermediate=INTERMEDIATE, experts=EXPERTS)
     pairs = {}
     with contextlib.ExitStack() as stack:
         for name, (_, options, environment) in SETUPS.items():

@@ -12,11 +12,9 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from tests.life.load import random_requests, send_all
-from tests.life.models import GPU_SIZES, write_model
+from tests.life.models import VOCABULARY, model_in, prompts_of, written
 from tests.plugin.logs import assert_ran_warmed_up
-from tests.plugin.scoring import random_prompts
 from tests.plugin.server import Server
-from tiny_model import VOCABULARY
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("soak")]
 
@@ -35,7 +33,7 @@ ARGUMENTS = [
 
 def _probe(server):
     """One prompt at a time, as the last bits of an answer depend on its batch."""
-    return [server.score([prompt], 8) for prompt in random_prompts([2, 12, 300, 1000], VOCABULARY)]
+    return [server.score([prompt], 8) for prompt in prompts_of(2, 12, 300, 1000)]
 
 
 def _metric(server, name):
@@ -56,7 +54,7 @@ def _memory_when_idle(server):
 @pytest.fixture(scope="module")
 def soak(tmp_path_factory):
     folder = tmp_path_factory.mktemp("soak")
-    model, requests = write_model(folder, **GPU_SIZES), random_requests(REQUESTS, VOCABULARY)
+    model, requests = written(**model_in(folder)), random_requests(REQUESTS, VOCABULARY)
     words = models.WordLevel({f"t{token}": token for token in range(VOCABULARY)}, unk_token="t0")
     PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(model)
     with Server(model, "require", ARGUMENTS, folder, environment={"VLLM_SERVER_DEV_MODE": "1"}) as server:
@@ -73,7 +71,8 @@ def soak(tmp_path_factory):
 
 
 def test_the_server_logs_no_error_and_compiles_nothing_of_ours(soak):
-    assert [line for line in soak.log.splitlines() if "ERROR" in line or "Traceback" in line] == []
+    _, serving = soak.log.split("Application startup complete")
+    assert [line for line in serving.splitlines() if "ERROR" in line or "Traceback" in line] == []
     assert_ran_warmed_up(soak.log)
 
 

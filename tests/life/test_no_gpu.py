@@ -3,15 +3,13 @@
 import pytest
 
 from no_gpu import ENGINE_OPTIONS
-from tests.life.models import write_model
+from tests.life.models import model_in, prompts_of
 from tests.life.run_steps import Living, step
-from tests.plugin.scoring import random_prompts
-from tiny_model import VOCABULARY
 
 pytestmark = pytest.mark.xdist_group("life")
 
 SIZES = {"hidden": 128, "intermediate": 128, "experts": 4}
-BATCHES = {"batches": {"two prompts": (random_prompts([5, 2], VOCABULARY), 1)}}
+BATCHES = {"batches": {"two prompts": (prompts_of(5, 2), 1)}}
 # The engine's options and its environment.
 REFUSED = {
     "LoRA on the experts is not supported": ({"enable_lora": True}, {}),
@@ -23,7 +21,7 @@ ATTENTION_LORA = {"enable_lora": True, "lora_target_modules": ["qkv_proj", "o_pr
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory):
     folder = tmp_path_factory.mktemp("life")
-    first, second = (write_model(folder, seed=seed, **SIZES) for seed in (0, 1))
+    first, second = (model_in(folder, seed=seed, **SIZES) for seed in (0, 1))
     steps = {
         "start on B": step("start", model=second, options=ENGINE_OPTIONS),
         "fresh B": step("answer", **BATCHES),
