@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import no_gpu
+from ck_moe_weights import convert
 from tests.families.catalog import ENVIRONMENT, FAMILIES, engine_job, write_family
 from tests.families.support_table import assert_gap_as_claimed, assert_ran_as_claimed, table
 from tests.plugin.run_engine import Engines
@@ -18,6 +19,7 @@ pytestmark = pytest.mark.xdist_group("families")
 
 # The prompts take the grouped kernels, and the next step the one-kernel form.
 BATCHES = [([36, 3], 2)]
+OPTIONS = no_gpu.ENGINE_OPTIONS | {"dtype": "float32"}
 TOLERANCE = 1e-4
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
@@ -26,9 +28,10 @@ every_family = pytest.mark.parametrize("family", FAMILIES)
 def engines(tmp_path_factory):
     folder = tmp_path_factory.mktemp("families")
     models = {family: write_family(folder, family) for family in FAMILIES}
-    jobs = {
-        name: engine_job(model, BATCHES, dtype="float32", **no_gpu.ENGINE_OPTIONS) for name, model in models.items()
-    }
+    for family in FAMILIES:
+        models[f"{family}-converted"] = folder / f"{family}-converted"
+        convert(models[family], models[f"{family}-converted"])
+    jobs = {name: engine_job(model, BATCHES, **OPTIONS) for name, model in models.items()}
     with Engines(jobs, "require", folder, on_gpu=False, **ENVIRONMENT) as running:
 
         @functools.cache
@@ -51,6 +54,11 @@ def test_log_probabilities_match_transformers(engines, family):
 @every_family
 def test_the_documented_gap_is_the_measured_one(engines, family):
     assert_gap_as_claimed(family, "No GPU, float32", engines.gaps(family).mean().item())
+
+
+@every_family
+def test_a_converted_folder_gives_the_same_result(engines, family):
+    assert engines.result(f"{family}-converted") == engines.result(family)
 
 
 @pytest.mark.parametrize("heading", ["Support", "Accuracy"])
