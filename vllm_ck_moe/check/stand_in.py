@@ -86,6 +86,7 @@ def _pretend_compiled_ops() -> None:
 
 def _answer_for_the_gpu() -> None:
     cuda: Any = torch.cuda
+    cuda.is_available, cuda.device_count = lambda: False, lambda: 0  # Nothing may turn to a real one.
     cuda.get_device_properties = lambda device=None: card
     cuda.current_device = torch.accelerator.current_device_index = lambda: 0
     cuda.Stream = cuda.Event = cuda.current_stream = torch.Event = torch.Stream = _Idle  # type: ignore[misc, assignment]
