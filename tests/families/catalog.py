@@ -47,7 +47,8 @@ FAMILIES = {
         "nemotron_h",
         _ROUTED
         | {"hidden_size": 256, "moe_latent_size": 128, "moe_shared_expert_intermediate_size": 64}
-        | {"hybrid_override_pattern": "*E*E", "num_hidden_layers": 4},
+        | {"hybrid_override_pattern": "*E*E", "num_hidden_layers": 4}
+        | {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 16, "n_groups": 1},  # they size the KV blocks
     ),
     "MiniMax-M2": ("minimax_m2", _LOCAL | _SIGMOID_WITH_BIAS | _MILD_BIAS | {"rotary_dim": 32}),
 }
