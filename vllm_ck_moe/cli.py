@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -52,16 +53,28 @@ class RoutingChoice(StrEnum):
     both = "both"
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"vllm-ck-moe {metadata.version('vllm-ck-moe')}")
+        raise typer.Exit
+
+
 @app.callback()
-def main() -> None:
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
     """Tools for the vllm-ck-moe plugin."""
 
 
-app.command(context_settings={"ignore_unknown_options": True})(check)
-app.command()(compare)
+app.command(short_help="Say which layers the plugin would take.", context_settings={"ignore_unknown_options": True})(
+    check
+)
+app.command(short_help="Check that a model answers as it does on stock vLLM.")(compare)
 
 
-@app.command()
+@app.command(short_help="Time our layer or a library op beside its peer.")
 def bench(
     context: typer.Context,
     models: Annotated[
@@ -142,7 +155,7 @@ def convert(
     convert_commands.show(report, outcome, as_json)
 
 
-@app.command()
+@app.command(short_help="Give back the source of a converted checkpoint.")
 def revert(
     source: Annotated[str, typer.Argument(metavar="SRC", help=FOLDER_OR_NAME)],
     destination: Destination,

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -107,3 +108,7 @@ def test_a_hugging_face_name_is_refused_before_its_weights_are_fetched(source, c
     assert "dbrx" in _run("convert", "owner/model", target).stderr
     assert list(contents(cache)) == ["config.json"]
     assert _run("convert", "owner/other", target).stderr.endswith("Hugging Face: 404 Client Error\n")
+
+
+def test_version():
+    assert _run("--version").stdout == f"vllm-ck-moe {metadata.version('vllm-ck-moe')}\n"
