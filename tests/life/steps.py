@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import time
 from pathlib import Path
@@ -14,6 +15,7 @@ from vllm.compilation.counter import compilation_counter
 from vllm.device_allocator import get_mem_allocator_instance
 from vllm.lora.request import LoRARequest
 from vllm.utils import jit_monitor
+from vllm.utils.mem_utils import PeakTracker, active_peak_tracker
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.worker.workspace import current_workspace_manager
 
@@ -159,12 +161,17 @@ def _token_counts():
 
 @contextlib.contextmanager
 def _passing_memory():
-    """The most GPU memory that was in use inside, beyond what stays."""
+    """The most GPU memory in use inside, beyond what stays. As in vLLM's profiling, torch.compile's does not count."""
     measured = {}
-    if torch.cuda.is_initialized():
-        torch.cuda.reset_peak_memory_stats()
+    if not torch.cuda.is_initialized():
+        yield measured
+        return
+    tracker = PeakTracker(torch.device("cuda", 0))
+    outside = active_peak_tracker.set(tracker)
     yield measured
-    measured["bytes"] = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    active_peak_tracker.reset(outside)
+    gc.collect()
+    measured["bytes"] = tracker.peak() - torch.cuda.memory_allocated()
 
 
 @torch.inference_mode()
