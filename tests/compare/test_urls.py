@@ -195,6 +195,7 @@ def test_a_bad_text(tmp_path, content, words):
     [
         ("", "name a model"),
         ("-- --tensor-parallel-size 2", "name a model"),
+        ("./no-such-model", "./no-such-model does not exist"),
         ("URL URL", "--stock-url and --plugin-url"),
         ("--stock-url URL", "need both"),
         ("model --floor-url URL", "need both"),

@@ -51,7 +51,7 @@ def compare(
         if stock_url is None and plugin_url is None and floor_url is None:
             if not model or model.startswith(("-", "http://", "https://")):
                 raise CompareError("name a model, or give running servers as --stock-url and --plugin-url")
-            run.check_before_starting(arguments or [])
+            run.check_before_starting(model, arguments or [])
             with _log_folder(logs) as folder:
                 report = run.compare_model(job, model, arguments or [], together, folder)
         elif stock_url is None or plugin_url is None:
@@ -60,10 +60,8 @@ def compare(
             raise CompareError("with URLs no server is started, so leave out --together, --logs and vllm's arguments")
         else:
             report = run.compare_urls(job, model, stock_url, plugin_url, floor_url)
-    except CompareError as error:
+    except (CompareError, OSError) as error:
         fail(str(error), status=_NO_VERDICT)
-    except OSError as error:
-        fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), status=_NO_VERDICT)
     if as_json:
         typer.echo(json.dumps(report.as_json(), indent=1))
     else:

@@ -42,7 +42,7 @@ class Report:
             return None
         reason = f"failed: in {' and '.join(failed)}, the mean gap is over {FLOORS_ALLOWED} times the noise floor"
         if not any(phase.second_stock for phase in failed.values()):
-            reason += "; if stock barely changes with batching, take a second floor with --floor-url"
+            reason += "; other batching alone can be too low a floor, above all in 8 bits, so confirm with --floor-url"
         return reason
 
 

@@ -57,7 +57,9 @@ def compare_urls(job: Job, model: str | None, stock_url: str, plugin_url: str, f
     return Report(judge(stock, plugin, *second), layers=None)
 
 
-def check_before_starting(arguments: Sequence[str]) -> None:
+def check_before_starting(model: str, arguments: Sequence[str]) -> None:
+    if model.startswith((".", "/", "~")) and not Path(model).exists():  # vLLM would take it for a Hugging Face name
+        raise CompareError(f"{model} does not exist")
     if importlib.util.find_spec("vllm") is None:
         raise CompareError("vLLM is not installed here; install it, or give --stock-url and --plugin-url")
     for argument in arguments:
