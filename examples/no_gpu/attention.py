@@ -1,6 +1,5 @@
 """Causal attention over vLLM's paged cache, in plain torch."""
 
-import dataclasses
 import itertools
 from typing import Any
 
@@ -57,10 +56,6 @@ class TorchAttention(CPUAttentionBackendImpl):
         return (scores - total).exp() @ values
 
 
-class Metadata(CommonAttentionMetadata):
-    """Has no slots, because chunked attention adds an attribute."""
-
-
 class PassMetadataThrough(AttentionMetadataBuilder):
     def __init__(self, *args: Any, **kwargs: Any) -> None:  # abstract in the base class
         super().__init__(*args, **kwargs)
@@ -68,8 +63,7 @@ class PassMetadataThrough(AttentionMetadataBuilder):
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> CommonAttentionMetadata:
-        fields = dataclasses.fields(common_attn_metadata)
-        return Metadata(**{field.name: getattr(common_attn_metadata, field.name) for field in fields})
+        return common_attn_metadata
 
 
 class TorchAttentionBackend(CPUAttentionBackend):

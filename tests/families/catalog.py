@@ -36,7 +36,8 @@ FAMILIES = {
     "gpt-oss": ("gpt_oss", _LOCAL | {"gains": {"gate_up_proj": 8, "gate_up_proj_bias": 16, "down_proj": 1 / 16}}),
     "Granite": ("granitemoe", _LOCAL),
     "OLMoE": ("olmoe", _QWEN),
-    "Llama 4": ("llama4_text", _LOCAL | {"num_experts_per_tok": 1}),
+    # With chunks, vLLM hands its Triton attention a NumPy bool, which does not compile.
+    "Llama 4": ("llama4_text", _LOCAL | {"num_experts_per_tok": 1, "attention_chunk_size": None}),
     "Gemma 4": (
         "gemma4_text",
         {"enable_moe_block": True, "num_experts": 16, "top_k_experts": 4, "moe_intermediate_size": 64}
