@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import fields
 from typing import Any, NoReturn
 from unittest import mock
 
@@ -44,8 +45,7 @@ def engine_config(model: str, tp: int | None, arguments: Sequence[str]) -> VllmC
         if options.tensor_parallel_size not in (1, tp):
             raise ValueError(f"--tp {tp} contradicts --tensor-parallel-size {options.tensor_parallel_size}")
         options.tensor_parallel_size = tp
-    defaults = AsyncEngineArgs(model)
-    vars(options).update({name: getattr(defaults, name) for name in _IGNORED})
+    vars(options).update({field.name: field.default for field in fields(options) if field.name in _IGNORED})
     options.model, options.skip_tokenizer_init, options.distributed_executor_backend = model, True, "mp"
     return options.create_engine_config()
 
