@@ -4,6 +4,7 @@ The feeder claims work and loads it: by TMA, or by cp.async where rows are gathe
 multiply has its own half of a stage's tokens or, where weights are decoded, of its weights.
 """
 
+import os
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
@@ -17,6 +18,9 @@ from ck_moe.primitives import below, wait_for_inputs
 from ck_moe.tile_walk import load_work
 
 SCALAR = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+# One thread signals a stage for four warps that have met. racecheck does not follow that chain, so under it each thread
+# also makes an arrival that counts for nothing.
+_RACECHECK = gl.constexpr(os.environ.get("CK_MOE_RACECHECK") == "1")
 
 
 class Ring(NamedTuple):
@@ -57,8 +61,8 @@ def post_work(ring: Ring, stage: gl.tensor, work: gl.tuple) -> None:
     """Tell the other warpgroups what work starts at this stage; the stage's barrier publishes it."""
     for i in gl.static_range(4):
         ring.notes.index(4 * stage + i).store(gl.full([1], work[i], gl.int32, SCALAR))
-    # Leaves the count as it is. racecheck trusts a write only if its own thread arrives, and all of them wrote.
-    async_copy.mbarrier_arrive(ring.filled.index(stage))
+    if _RACECHECK:
+        async_copy.mbarrier_arrive(ring.filled.index(stage))
     sync_warps()
 
 
@@ -81,10 +85,17 @@ def await_work(ring: Ring, stage: gl.tensor, phase: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
+def _previous(barriers: gl.shared_memory_descriptor, stage: gl.tensor) -> gl.shared_memory_descriptor:
+    return barriers.index(gl.where(stage == 0, barriers.shape[0], stage) - 1)
+
+
+@gluon.jit
 def release_previous(ring: Ring, stage: gl.tensor, wanted: gl.tensor) -> None:
-    freed = ring.freed
+    if _RACECHECK:
+        if wanted:
+            async_copy.mbarrier_arrive(_previous(ring.freed, stage))
     sync_warps()  # one thread signals for four warps, which must all be done with the stage
-    mbarrier.arrive(freed.index(gl.where(stage == 0, freed.shape[0], stage) - 1), pred=wanted)
+    mbarrier.arrive(_previous(ring.freed, stage), pred=wanted)
 
 
 @gluon.jit

@@ -22,7 +22,7 @@ from tests.kernels.offline import H100
 from tests.kernels.quantized_layers import QuantizedLayer
 
 BF16 = torch.bfloat16
-# More steps than stages, and more pieces of work than blocks, so that every ring is reused.
+# More steps than stages, more pieces of work than blocks, and down GEMMs of one lap, so that all of a ring is reused.
 SIZES = {"experts": 36, "hidden": 800, "activation": "swigluoai", "bias": True}
 
 
@@ -40,7 +40,7 @@ def run_layer(layer, experts, plan):
 
 
 def sixteen_bits(device):
-    layer = Layer.random(device, intermediate=312, **SIZES)
+    layer = Layer.random(device, intermediate=248, **SIZES)
     experts = layer.prepare()
     for plan in (plans.ONE_KERNEL, plans.HOPPER_ONE_KERNEL, plans.GROUPED, plans.HOPPER_GROUPED):
         run_layer(layer, experts, plan)
@@ -51,7 +51,9 @@ def quantized(name, intermediate, device):
     experts = layer.prepare()
     for path in plans.paths(layer.scheme):
         run_layer(layer, experts, path)
-    ck_moe.fused_experts(layer.input(1), experts, *layer.batch(1)[1:])
+    for tokens in (1, 150):  # The library's own plans multiply short tiles with mma.sync.
+        x, weights, ids = layer.batch(tokens)
+        ck_moe.fused_experts(x, experts, weights, ids)
 
 
 def routing_and_sort(device):

@@ -26,7 +26,7 @@ def sanitize(tool, case):
         command += ["--kernel-name", f"kne={name}"]
     command += [sys.executable, "-m", "tests.kernels.sanitized", case]
     # Inside one of torch's cached blocks, an overrun would not show.
-    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "CK_MOE_RACECHECK": str(int(tool == "racecheck"))}
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
