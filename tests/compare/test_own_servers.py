@@ -108,6 +108,7 @@ _CRASH = "(Engine) ERROR ValueError: out of memory\nRuntimeError: Engine failed.
         ({"plugin": {"log": "ck-moe runs 0 of 4 MoE layers\n  mlp: left to vLLM: LoRA"}}, "left to vLLM: LoRA"),
         ({"stock": {"log": _CRASH, "end": "crash"}}, "the stock server did not start: ValueError: out of memory"),
         ({"plugin": {"end": "crash"}}, "the plugin's server did not start: it ended with status 3"),
+        ({"plugin": {"log": "RuntimeError: Failed to infer device type", "end": "crash"}}, "vLLM finds no GPU"),
         ({"plugin": {"canned": [500, "died"]}}, "status 500: died"),
     ],
 )

@@ -78,6 +78,8 @@ class LocalServer:
             if time.monotonic() > deadline:
                 raise CompareError(f"{self.name} was not ready after {seconds} s (--timeout)")
             time.sleep(0.1)
+        if "Failed to infer device type" in self.log:
+            raise CompareError("vLLM finds no GPU; `ck-moe check` needs none, nor do --stock-url and --plugin-url")
         errors = _ERROR.findall(self.log)
         raise CompareError(f"{self.name} did not start: {errors[-1] if errors else f'it ended with status {status}'}")
 
