@@ -49,6 +49,7 @@ def run_apart(jobs, folder):
     exchange.write_text(json.dumps(jobs, default=str))
     # As a user's shell has it, whatever the other tests have chosen.
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["HF_HUB_OFFLINE"] = "1"  # A folder needs no network.
     command = [sys.executable, "-m", __name__, str(exchange)]
     subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, check=True, timeout=600)
     return {name: Outcome(**outcome) for name, outcome in json.loads(exchange.read_text()).items()}

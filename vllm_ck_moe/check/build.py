@@ -40,13 +40,15 @@ def engine_config(model: str, tp: int | None, arguments: Sequence[str]) -> VllmC
     parser = _Parser()
     commands = parser.add_subparsers()
     make_arg_parser(commands.add_parser("serve"))
-    options = AsyncEngineArgs.from_cli_args(parser.parse_args(["serve", model, *arguments]))
+    parsed = parser.parse_args(["serve", model, *arguments])
+    parsed.model = model  # as `vllm serve` does with its first argument
+    options = AsyncEngineArgs.from_cli_args(parsed)
     if tp is not None:
         if options.tensor_parallel_size not in (1, tp):
             raise ValueError(f"--tp {tp} contradicts --tensor-parallel-size {options.tensor_parallel_size}")
         options.tensor_parallel_size = tp
     vars(options).update({field.name: field.default for field in fields(options) if field.name in _IGNORED})
-    options.model, options.skip_tokenizer_init, options.distributed_executor_backend = model, True, "mp"
+    options.skip_tokenizer_init, options.distributed_executor_backend = True, "mp"
     return options.create_engine_config()
 
 
