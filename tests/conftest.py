@@ -9,6 +9,9 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Triton reads this as each kernel is defined, so it must be set before ck_moe is imported.
     os.environ["TRITON_INTERPRET"] = "1"
+    from no_gpu.interpreter import skip_wasted_work
+
+    skip_wasted_work()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
