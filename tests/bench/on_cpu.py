@@ -37,7 +37,6 @@ def error(job, folder):
 
 
 if __name__ == "__main__":
-    sys.path.append(str(Path(__file__).parents[2] / "examples"))
     import no_gpu
 
     no_gpu.activate()
