@@ -18,8 +18,6 @@ from ck_moe.primitives import below, wait_for_inputs
 from ck_moe.tile_walk import load_work
 
 SCALAR = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
-# One thread signals a stage for four warps that have met. racecheck does not follow that chain, so under it each thread
-# also makes an arrival that counts for nothing.
 _RACECHECK = gl.constexpr(os.environ.get("CK_MOE_RACECHECK") == "1")
 
 
@@ -57,12 +55,17 @@ def advance(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> tuple[g
 
 
 @gluon.jit
+def _arrive_for_racecheck(barrier: gl.shared_memory_descriptor) -> None:
+    """An arrival by each thread that counts for nothing: racecheck does not see one thread signal for four warps."""
+    async_copy.mbarrier_arrive(barrier)
+
+
+@gluon.jit
 def post_work(ring: Ring, stage: gl.tensor, work: gl.tuple) -> None:
     """Tell the other warpgroups what work starts at this stage; the stage's barrier publishes it."""
     for i in gl.static_range(4):
         ring.notes.index(4 * stage + i).store(gl.full([1], work[i], gl.int32, SCALAR))
-    if _RACECHECK:
-        async_copy.mbarrier_arrive(ring.filled.index(stage))
+    _arrive_for_racecheck(ring.filled.index(stage))
     sync_warps()
 
 
@@ -91,9 +94,9 @@ def _previous(barriers: gl.shared_memory_descriptor, stage: gl.tensor) -> gl.sha
 
 @gluon.jit
 def release_previous(ring: Ring, stage: gl.tensor, wanted: gl.tensor) -> None:
-    if _RACECHECK:
+    if _RACECHECK:  # only on request, as this is the hot loop
         if wanted:
-            async_copy.mbarrier_arrive(_previous(ring.freed, stage))
+            _arrive_for_racecheck(_previous(ring.freed, stage))
     sync_warps()  # one thread signals for four warps, which must all be done with the stage
     mbarrier.arrive(_previous(ring.freed, stage), pred=wanted)
 
