@@ -53,7 +53,7 @@ class Fleet(contextlib.ExitStack):
 
     def start(self, model):
         self._write_checkpoints(model)
-        own = [self.folder / "fp8-converted", "--together", "--logs", self.folder / "command", "--tokens", _TOKENS]
+        own = [self.folder / "bf16-converted", "--together", "--logs", self.folder / "command", "--tokens", _TOKENS]
         self.commands["own servers"] = self._threads.submit(self._run, [*_COMPARE, *own, "--", *_ARGUMENTS])
         for source in _QUANTIZERS:
             self._serve(f"stock-{source}", source, "off")
@@ -61,7 +61,7 @@ class Fleet(contextlib.ExitStack):
         for format, source in SOURCES.items():
             environment = {"VLLM_CK_MOE_PACK": str(int(format == "12-bit")), "VLLM_SERVER_DEV_MODE": "1"}
             self._serve(format, source, "require", _WITH_FAULTS, environment, FAULTS)
-        for name in ("bf16-converted", "12-bit-converted", "int4-converted", "fp8-unclamped"):
+        for name in ("12-bit-converted", "fp8-converted", "int4-converted", "fp8-unclamped"):
             self._serve(name, name, "require")
         for ending, names in BY_URL.items():
             self.commands[ending] = self._threads.submit(self._compare_urls, names)

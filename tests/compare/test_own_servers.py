@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -123,6 +124,14 @@ def test_an_error_stops_the_servers_and_points_to_their_logs(trial, sides, words
 def test_a_start_that_hangs_times_out(trial):
     assert trial.run("--timeout", "1", plugin={"end": "hang"}) == 2
     assert "not ready after 1 s (--timeout)" in trial.errors
+
+
+def test_the_port_is_held_while_the_server_has_not_yet_bound_it(trial):
+    with trial.start(plugin={"end": "hang"}), socket.socket() as other:
+        wait_for(lambda: trial.seen("arguments"))
+        (arguments,) = trial.seen("arguments")
+        with pytest.raises(OSError, match="Address already in use"):
+            other.bind(("127.0.0.1", int(arguments[arguments.index("--port") + 1])))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])

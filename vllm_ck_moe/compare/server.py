@@ -38,8 +38,12 @@ class LocalServer:
     def __init__(
         self, name: str, model: str, arguments: Sequence[str], environment: Mapping[str, str], log_path: Path
     ) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as reserved:
-            port = reserved.getsockname()[1]
+        # vLLM binds only after its imports. Held but not listening, the port goes to nobody else meanwhile, and
+        # vLLM can share it, as it sets SO_REUSEADDR too.
+        self._reserved = socket.socket()
+        self._reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reserved.bind(("127.0.0.1", 0))
+        port = self._reserved.getsockname()[1]
         self.name, self.url, self.log_path = name, f"http://127.0.0.1:{port}", log_path
         command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", model, *arguments]
         command += ["--host", "127.0.0.1", "--port", str(port), "--served-model-name", self.served_name]
@@ -94,6 +98,7 @@ class LocalServer:
             os.killpg(self._guard.pid, signal.SIGKILL)  # its engine, ranks and compile workers too
             self._guard.communicate()
             self.process.wait()
+            self._reserved.close()
         # The next server needs the GPU memory that they hold. The wait is bounded, as a zombie may stay for ever.
         with contextlib.suppress(ProcessLookupError):
             for _ in range(30):
