@@ -4,21 +4,19 @@ import json
 from collections.abc import Callable
 from dataclasses import asdict
 
-from rich.console import Console
 from rich.filesize import decimal
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
+from rich.progress import BarColumn, DownloadColumn, TimeRemainingColumn, TransferSpeedColumn
 from rich.table import Column, Table
 
 from ck_moe_weights import Report
+from vllm_ck_moe.console import plain_console, progress_bar
 
 _FILES_SHOWN = 6
 
 
 def run(verb: str, work: Callable[..., Report]) -> Report:
     """Call `work` with a `progress` that draws a bar on stderr, once there is something to count."""
-    columns = verb, BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
-    console = Console(stderr=True)
-    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    bar = progress_bar(verb, BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
     task = bar.add_task(verb)
 
     def progress(done: int, total: int) -> None:
@@ -36,8 +34,7 @@ def show(report: Report, outcome: str, as_json: bool) -> None:
     if as_json:
         print(json.dumps(asdict(report), indent=1))
         return
-    # Names of files and tensors are the user's text, and may hold brackets.
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = plain_console()
     if report.matrices:
         table = Table(Column("Expert tensors", overflow="fold"), "Count", "Shape", "Stored as", box=None)
         for kind in report.matrices:

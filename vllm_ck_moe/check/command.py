@@ -12,9 +12,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from vllm_ck_moe.console import FOLDER_OR_NAME, AsJson, fail, plain_console
-
-_NO_VERDICT = 2
+from vllm_ck_moe.console import FOLDER_OR_NAME, NO_VERDICT, AsJson, fail, plain_console
 
 
 def check(
@@ -38,7 +36,7 @@ def check(
     from vllm_ck_moe.check.run import check_model
 
     if model.startswith("-"):
-        fail(f"name the model first, before {model}", status=_NO_VERDICT)
+        fail(f"name the model first, before {model}", status=NO_VERDICT)
     arguments = [*(arguments or []), *(["--enable-expert-parallel"] if ep else [])]
     try:
         with contextlib.nullcontext() if verbose else _quietly(), contextlib.redirect_stdout(sys.stderr):
@@ -46,7 +44,7 @@ def check(
     except (ValueError, OSError) as error:
         if verbose:
             traceback.print_exc()
-        fail(str(error), status=_NO_VERDICT)
+        fail(str(error), status=NO_VERDICT)
     if as_json:
         typer.echo(json.dumps(verdict.as_json(), indent=1))
     else:

@@ -11,10 +11,9 @@ from typing import Annotated
 import typer
 
 from vllm_ck_moe.compare import CompareError
-from vllm_ck_moe.console import FOLDER_OR_NAME, AsJson, fail, plain_console
+from vllm_ck_moe.console import FOLDER_OR_NAME, NO_VERDICT, AsJson, fail, plain_console
 
 BUILT_IN_TEXT = Path(__file__).with_name("text.txt")
-_NO_VERDICT = 2
 
 
 def compare(
@@ -61,7 +60,7 @@ def compare(
         else:
             report = run.compare_urls(job, model, stock_url, plugin_url, floor_url)
     except (CompareError, OSError) as error:
-        fail(str(error), status=_NO_VERDICT)
+        fail(str(error), status=NO_VERDICT)
     if as_json:
         typer.echo(json.dumps(report.as_json(), indent=1))
     else:

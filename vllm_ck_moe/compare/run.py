@@ -9,9 +9,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rich.console import Console
-from rich.progress import Progress
-
 from vllm_ck_moe import settings
 from vllm_ck_moe.compare import CompareError
 from vllm_ck_moe.compare.client import Client
@@ -19,6 +16,7 @@ from vllm_ck_moe.compare.report import Report
 from vllm_ck_moe.compare.scoring import Passages, Scored, cut_passages, places, score
 from vllm_ck_moe.compare.server import LocalServer
 from vllm_ck_moe.compare.verdict import judge, same_kernels
+from vllm_ck_moe.console import progress_bar
 
 STOCK, PLUGIN, SECOND_STOCK = "the stock server", "the plugin's server", "the second stock server"
 # With these, the server would not answer plain HTTP on the port that it is given.
@@ -111,7 +109,7 @@ def _layers_taken(log: str) -> str:
 
 @contextlib.contextmanager
 def _serving(job: Job, server: LocalServer) -> Iterator[Client]:
-    with _progress() as progress:
+    with progress_bar() as progress:
         progress.add_task(f"Starting {server.name}", total=None)
         server.wait_until_ready(job.timeout)
     with Client(server.name, server.url, server.served_name, job.api_key, job.timeout) as client:
@@ -120,14 +118,9 @@ def _serving(job: Job, server: LocalServer) -> Iterator[Client]:
 
 
 def _score(client: Client, passages: Passages) -> Scored:
-    with _progress() as progress:
+    with progress_bar() as progress:
         task = progress.add_task(f"Scoring on {client.name}", total=len(places(passages)))
         return score(client, passages, lambda count: progress.advance(task, count))
-
-
-def _progress() -> Progress:
-    console = Console(stderr=True)
-    return Progress(console=console, transient=True, disable=not console.is_terminal)
 
 
 @contextlib.contextmanager
