@@ -86,7 +86,8 @@ class Engines:
         return result
 
     def results(self, seconds=900):
-        return {name: self.result(name, seconds) for name in self._names}
+        assert self._process.wait(seconds) == 0, self.log[-10000:]
+        return {name: self.result(name) for name in self._names}
 
 
 def without_a_gpu():
