@@ -1,6 +1,7 @@
 """Kernels run natively where there is a GPU, and in Triton's interpreter where there is none."""
 
 import os
+import tempfile
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ if not HAS_GPU:
     from no_gpu.interpreter import skip_wasted_work
 
     skip_wasted_work()
+# A developer's own tuned tables must not reach the tests.
+os.environ["XDG_CONFIG_HOME"] = os.path.join(tempfile.gettempdir(), "ck-moe-tests")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

@@ -35,12 +35,18 @@ def table_name(problem: Problem) -> str:
     return f"{gpu}-{weights}-{shape}{'' if problem.gated else '-nogate'}.json"
 
 
+def own_folder() -> Path:
+    """Where the user's tables are read from, and tuned ones written."""
+    default = os.path.join(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "ck-moe")
+    return Path(os.path.expanduser(os.environ.get("VLLM_CK_MOE_CONFIGS") or default))
+
+
 def find_table(problem: Problem) -> Path | None:
     folders = [SHIPPED]
-    if own := os.environ.get("VLLM_CK_MOE_CONFIGS"):
-        folders.insert(0, Path(own).expanduser())
-        if not folders[0].is_dir():
-            raise ValueError(f"VLLM_CK_MOE_CONFIGS={own} is not a folder")
+    if os.path.isdir(own := own_folder()):  # Path.is_dir raises where a container's user may not enter its home.
+        folders.insert(0, own)
+    elif named := os.environ.get("VLLM_CK_MOE_CONFIGS"):
+        raise ValueError(f"VLLM_CK_MOE_CONFIGS={named} is not a folder")
     return next((path for folder in folders if (path := folder / table_name(problem)).exists()), None)
 
 

@@ -130,6 +130,19 @@ def test_a_row_whose_step_spans_two_scales_is_refused(own_tables):
         ck_moe.plan_source(problem)
 
 
+def test_the_users_folder_has_a_default_that_need_not_exist(own_tables, monkeypatch):
+    monkeypatch.delenv("VLLM_CK_MOE_CONFIGS")
+    monkeypatch.delenv("XDG_CONFIG_HOME")
+    monkeypatch.setenv("HOME", str(own_tables))
+    assert tables.find_table(PROBLEM) is None
+    path = own_tables / ".config" / "ck-moe" / tables.table_name(PROBLEM)
+    path.parent.mkdir(parents=True)
+    path.write_text(tables.format_table(SCHEDULE))
+    assert tables.find_table(PROBLEM) == path
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(own_tables / "elsewhere"))
+    assert tables.own_folder() == own_tables / "elsewhere" / "ck-moe"
+
+
 def test_a_missing_folder_is_named(own_tables):
     own_tables.rmdir()
     with pytest.raises(ValueError, match="VLLM_CK_MOE_CONFIGS"):
