@@ -4,7 +4,6 @@ The feeder claims work and loads it: by TMA, or by cp.async where rows are gathe
 multiply has its own half of a stage's tokens or, where weights are decoded, of its weights.
 """
 
-import os
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
@@ -18,7 +17,6 @@ from ck_moe.primitives import below, wait_for_inputs
 from ck_moe.tile_walk import load_work
 
 SCALAR = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
-_RACECHECK = gl.constexpr(os.environ.get("CK_MOE_RACECHECK") == "1")
 
 
 class Ring(NamedTuple):
@@ -55,8 +53,11 @@ def advance(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> tuple[g
 
 
 @gluon.jit
-def _arrive_for_racecheck(barrier: gl.shared_memory_descriptor) -> None:
-    """An arrival by each thread that counts for nothing: racecheck does not see one thread signal for four warps."""
+def arrive_for_racecheck(barrier: gl.shared_memory_descriptor) -> None:
+    """An arrival by each thread that counts for nothing.
+
+    racecheck sees one thread signal for four warps only if a wgmma comes between their accesses and the signal.
+    """
     async_copy.mbarrier_arrive(barrier)
 
 
@@ -65,7 +66,7 @@ def post_work(ring: Ring, stage: gl.tensor, work: gl.tuple) -> None:
     """Tell the other warpgroups what work starts at this stage; the stage's barrier publishes it."""
     for i in gl.static_range(4):
         ring.notes.index(4 * stage + i).store(gl.full([1], work[i], gl.int32, SCALAR))
-    _arrive_for_racecheck(ring.filled.index(stage))
+    arrive_for_racecheck(ring.filled.index(stage))
     sync_warps()
 
 
@@ -94,15 +95,13 @@ def _previous(barriers: gl.shared_memory_descriptor, stage: gl.tensor) -> gl.sha
 
 @gluon.jit
 def release_previous(ring: Ring, stage: gl.tensor, wanted: gl.tensor) -> None:
-    if _RACECHECK:  # only on request, as this is the hot loop
-        if wanted:
-            _arrive_for_racecheck(_previous(ring.freed, stage))
     sync_warps()  # one thread signals for four warps, which must all be done with the stage
     mbarrier.arrive(_previous(ring.freed, stage), pred=wanted)
 
 
 @gluon.jit
 def skip_work(ring: Ring, stage: gl.tensor, phase: gl.tensor, W: gl.constexpr, PLAN: gl.constexpr) -> gl.tuple:
+    arrive_for_racecheck(ring.freed.index(stage))
     for _ in range(0, W.depth, PLAN.depth):
         await_stage(ring, stage, phase)
         stage, phase = advance(stage, phase, PLAN.stages)

@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from ck_moe.decoding_hopper import multiply_decoded, sync_product
 from ck_moe.epilogues import finish_down, finish_up, load_routing_weights
-from ck_moe.feeder import Ring, advance, await_stage, await_work, release_previous
+from ck_moe.feeder import Ring, advance, arrive_for_racecheck, await_stage, await_work, release_previous
 from ck_moe.fragments import rows_layout
 from ck_moe.grouped_output import Targets, output_rows, store_rows
 from ck_moe.packed import swap_columns
@@ -49,6 +49,8 @@ def _multiply_tile(
             hopper.fence_async_shared()  # cp.async writes are not ordered with wgmma's reads
         mine, tokens = 2 * stage + HALF, ring.tokens.index(stage).slice(0, TOKENS)
         product = multiply_decoded(product, ring.weights, ring.weight_scales, mine, tokens, W)
+        if SYNC:
+            arrive_for_racecheck(ring.freed.index(stage))
         stage, phase = advance(stage, phase, PLAN.stages)
         release_previous(ring, stage, True)
 

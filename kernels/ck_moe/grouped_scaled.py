@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from ck_moe.epilogues import load_routing_weights
-from ck_moe.feeder import Ring, advance, await_stage, await_work, release_previous, skip_work
+from ck_moe.feeder import Ring, advance, arrive_for_racecheck, await_stage, await_work, release_previous, skip_work
 from ck_moe.fragments import outputs_layout
 from ck_moe.grouped_direct import finish_product
 from ck_moe.grouped_output import Targets, output_rows, store_rows
@@ -108,12 +108,13 @@ def product_of_8_bits(
             right, partial = _add_piece(right, running, scales)
         else:
             left, partial = _add_piece(left, running, scales)
+    last = gl.where(stage == 0, STAGES, stage) - 1
     if W is not None and W.block_rows == 1:  # a scale for each row: once is enough, from the last stage
-        last = gl.where(stage == 0, STAGES, stage) - 1
         left = _scale_columns(left, ring, last, 0, 128, W)
         if WIDE:
             right = _scale_columns(right, ring, last, 1, 128, W)
     finish_reads(W is not None)  # Earlier stages need none: their scales went into sums before the next MMA.
+    arrive_for_racecheck(ring.freed.index(last))
     release_previous(ring, stage, True)
     return gl.join(left, right).permute(0, 2, 1).reshape(TOKENS, 256) if WIDE else left, stage, phase
 

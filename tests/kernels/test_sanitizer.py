@@ -25,8 +25,7 @@ def sanitize(tool, case):
     for name in {kernel.rpartition(".")[2] for kernel in KERNELS}:
         command += ["--kernel-name", f"kne={name}"]
     command += [sys.executable, "-m", "tests.kernels.sanitized", case]
-    environment = os.environ | {"CK_MOE_RACECHECK": str(int(tool == "racecheck"))}
-    environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # Inside a cached block, an overrun would not show.
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # An overrun in a cached block would not show.
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
