@@ -6,16 +6,21 @@ uses is counted.
 
 import time
 from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
+import triton
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.utils.math_utils import cdiv, next_power_of_2
 
 import ck_moe
+from ck_moe.launch import Device, is_live, recording
 from vllm_ck_moe.settings import LOGGER
 
 logger = init_logger(LOGGER)
+
+_COMPILING_THREADS = 6  # More do not help: a third of a compilation holds Python's lock.
 
 _warmed: set[Hashable] = set()
 
@@ -65,10 +70,23 @@ def _once(
         return
     start = time.perf_counter()
     # Largest first, so that the workspace is allocated once.
-    for size in sorted(sizes(problem, most), reverse=True):
+    ordered = sorted(sizes(problem, most), reverse=True)
+    if is_live():
+        compile_side_by_side(run, ordered, problem.device)
+    for size in ordered:
         run(size)
     _warmed.add(key)
     logger.info("ck-moe warmed up its kernels for 1 to %d %s in %.1f s", most, unit, time.perf_counter() - start)
+
+
+def compile_side_by_side(run: Callable[[int], None], sizes: Iterable[int], device: Device) -> None:
+    """Compiles what `run` would launch. A kernel that fails here fails again, and aloud, when it is launched."""
+    with ThreadPoolExecutor(_COMPILING_THREADS) as threads, triton.AsyncCompileMode(threads, ignore_errors=True):
+        for size in sizes:
+            with recording(device) as launches:
+                run(size)
+            while launches:  # Popping frees their tensors, which would count as the model's peak memory.
+                launches.pop(0).compile()
 
 
 def _can_compile(problem: ck_moe.Problem) -> bool:

@@ -42,6 +42,9 @@ class Launch(NamedTuple):
     args: tuple[Any, ...]
     options: dict[str, Any]
 
+    def compile(self) -> Any:
+        return self.kernel.warmup(*self.args, grid=self.grid, **self.options)
+
 
 _recording: ContextVar[tuple[Device, list[Launch]] | None] = ContextVar("ck_moe_recording", default=None)
 

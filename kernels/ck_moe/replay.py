@@ -76,11 +76,8 @@ def _views(argument: Any) -> dict[str | None, Any]:
 def _compiled_script(
     chain: Chain, facts: tuple[Any, ...], signature: Signature, device: torch.device
 ) -> list[tuple[Callable[..., None], Step]]:
-    script = []
-    for step in write_script(chain, facts, signature, describe(device)):
-        kernel, grid, arguments, options = step.launch
-        script.append((kernel.warmup(*arguments, grid=grid, **options)[(*grid, 1, 1)[:3]], step))
-    return script
+    steps = write_script(chain, facts, signature, describe(device))
+    return [(step.launch.compile()[(*step.launch.grid, 1, 1)[:3]], step) for step in steps]
 
 
 def run_chain(chain: Chain, facts: tuple[Any, ...], operands: Operands, device: torch.device) -> None:

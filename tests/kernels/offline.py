@@ -38,7 +38,7 @@ def meta(*shape, dtype=torch.bfloat16):
 
 
 def compile_all(launches):
-    return [(each.kernel, each.kernel.warmup(*each.args, grid=each.grid, **each.options)) for each in launches]
+    return [(each.kernel, each.compile()) for each in launches]
 
 
 class MetaLayer:
