@@ -27,10 +27,12 @@ from vllm_ck_moe.bench.shapes import (
     Job,
     find_formats,
     find_shape,
+    token_counts,
 )
 from vllm_ck_moe.check.command import check
 from vllm_ck_moe.compare.command import compare
 from vllm_ck_moe.console import FOLDER_OR_NAME, AsJson, fail, warn
+from vllm_ck_moe.tune.command import tune
 
 if TYPE_CHECKING:
     from vllm_ck_moe.bench.ops.results import OpReport
@@ -68,9 +70,9 @@ def main(
     """Tools for the vllm-ck-moe plugin."""
 
 
-app.command(short_help="Say which layers the plugin would take.", context_settings={"ignore_unknown_options": True})(
-    check
-)
+_passing_on = partial(app.command, context_settings={"ignore_unknown_options": True})  # to vllm serve
+_passing_on(short_help="Say which layers the plugin would take.")(check)
+_passing_on(short_help="Find the fastest tiles for a model on this GPU.")(tune)
 app.command(short_help="Check that a model answers as it does on stock vLLM.")(compare)
 
 
@@ -121,7 +123,7 @@ def bench(
     with _before_the_run(output):
         if match:
             raise ValueError("--match needs --op")
-        counts = _token_counts(tokens)
+        counts = token_counts(tokens)
         routings = tuple(SKEWS) if routing is RoutingChoice.both else (routing.value,)
         torch_dtype = "bfloat16" if dtype is DType.bf16 else "float16"
         asked = [word.strip() for word in format.split(",")]
@@ -219,11 +221,3 @@ def _attempt(verb: str, work: Callable[..., ck_moe_weights.Report]) -> ck_moe_we
         fail(str(error))
     except OSError as error:
         fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-
-
-def _token_counts(text: str) -> tuple[int, ...]:
-    words = [word.strip() for word in text.split(",")]
-    # A leading zero is a thousands separator misread, as in "4,096".
-    if not all(word.isdecimal() and not word.startswith("0") for word in words):
-        raise ValueError(f"--tokens takes positive whole numbers separated by commas, such as 1,16,4096, not {text!r}")
-    return tuple(sorted(set(map(int, words))))

@@ -13,9 +13,10 @@ from ck_moe.reference import RelativeError
 from ck_moe_weights import QUANTIZATIONS, MoEShape, quantization_name
 from tests.bench.on_cpu import JOBS
 from tests.kernels.offline import H100
-from vllm_ck_moe.bench import checkpoint, command, precompile
+from vllm_ck_moe.bench import checkpoint, command
 from vllm_ck_moe.bench.results import Cell
 from vllm_ck_moe.bench.shapes import NAMED_SHAPES, PACKED, QUANTIZED_GRID, Job
+from vllm_ck_moe.bench.target import Target
 from vllm_ck_moe.bench.workers import waves
 from vllm_ck_moe.bench.workload import QuantizedLayer, Workload, activation_of, cold_copies, random_layer
 
@@ -138,7 +139,7 @@ def test_the_grid_is_one_wave_on_an_h100_and_far_exceeds_l2():
 
 @pytest.mark.parametrize("job", GRID, ids=lambda job: job.name)
 def test_every_layer_of_the_grid_can_be_compiled_ahead(job):
-    assert all(precompile.launches(job, tokens, H100) for tokens in job.tokens)
+    assert all(Target.of_job(job, H100).launches(tokens) for tokens in job.tokens)
 
 
 @pytest.mark.parametrize("format", ["fp8-block", "fp8-channel", "int8"])

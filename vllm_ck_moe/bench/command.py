@@ -28,15 +28,15 @@ def check(jobs: list[Job]) -> None:
                 scheme.check(job.shape.hidden, job.shape.intermediate)
         except ValueError as error:
             raise ValueError(f"{job.name}: {error}") from error
-    check_machine(needs_vllm="bench")
+    check_machine("bench", needs_vllm="bench")
 
 
-def check_machine(needs_vllm: str | None) -> None:
+def check_machine(command: str, needs_vllm: str | None) -> None:
     """`needs_vllm` names what does, if anything."""
     if not torch.cuda.is_available():
-        raise ValueError("bench needs a GPU, and torch finds none")
+        raise ValueError(f"{command} needs a GPU, and torch finds none")
     if triton.knobs.runtime.interpret:
-        raise ValueError("bench cannot time interpreted kernels; unset TRITON_INTERPRET")
+        raise ValueError(f"{command} cannot time interpreted kernels; unset TRITON_INTERPRET")
     if needs_vllm and find_spec("vllm") is None:
         raise ValueError(f"{needs_vllm} needs vLLM; install this package with its `vllm` extra")
 

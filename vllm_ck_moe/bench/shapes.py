@@ -93,3 +93,11 @@ def _own_format(name: str, warn: Callable[[str], None]) -> str:
     except ValueError as error:
         warn(f"{name}: {error}, so it is timed with 16-bit weights")
         return PLAIN
+
+
+def token_counts(text: str) -> tuple[int, ...]:
+    words = [word.strip() for word in text.split(",")]
+    # A leading zero is a thousands separator misread, as in "4,096".
+    if not all(word.isdecimal() and not word.startswith("0") for word in words):
+        raise ValueError(f"--tokens takes positive whole numbers separated by commas, such as 1,16,4096, not {text!r}")
+    return tuple(sorted(set(map(int, words))))

@@ -44,7 +44,10 @@ def routing_of(shape: MoEShape, device: torch.device | str) -> ck_moe.Routing:
 
 def cold_copies(shape: MoEShape, bytes_per_weight: float = 2) -> int:
     """How many layers a graph must cycle through for no call to find its weights in L2."""
-    layer_bytes = shape.experts * shape.weights_per_expert * bytes_per_weight
+    return copies_to_stay_cold(shape.experts * shape.weights_per_expert * bytes_per_weight)
+
+
+def copies_to_stay_cold(layer_bytes: float) -> int:
     return max(1, min(_MANY_CALLS, round(_COLD_BYTES / layer_bytes)))
 
 
@@ -160,12 +163,14 @@ def random_layer(job: Job, device: torch.device | str) -> Layer:
     return PlainLayer.random(job.shape, getattr(torch, job.dtype), device, job.packed)
 
 
-def _draw_logits(layer: Layer, tokens: int, skew: float) -> tuple[torch.Tensor, int]:
-    """One call's logits, and how many experts they choose."""
-    draw = functools.partial(normal, dtype=layer.dtype, device=layer.device)
+def draw_logits(
+    routing: ck_moe.Routing, sizes: tuple[int, int], skew: float, like: torch.Tensor
+) -> tuple[torch.Tensor, int]:
+    """One call's logits [tokens, experts], and how many experts they choose."""
+    draw = functools.partial(normal, dtype=like.dtype, device=like.device)
     # The favourites change with each call, or their weights would stay in L2.
-    drawn = draw(tokens, layer.shape.experts) + skew * draw(layer.shape.experts)
-    chosen = reference.route(drawn, layer.routing)[1].long()
+    drawn = draw(*sizes) + skew * draw(sizes[1])
+    chosen = reference.route(drawn, routing)[1].long()
     # Lowering the losers leaves no near-tie, so every router picks the same experts whatever its precision.
     return (drawn - _LOSER_PENALTY).scatter(1, chosen, drawn.gather(1, chosen)), len(chosen.unique())
 
@@ -190,9 +195,8 @@ class Workload:
         drawn = []
         for tokens, skew in batches:
             x = normal(tokens, layer.shape.hidden, dtype=layer.dtype, device=layer.device)
-            calls = [
-                _draw_logits(layer, tokens, skew) for _ in range(_MANY_CALLS if tokens <= _FEW_TOKENS else _FEW_CALLS)
-            ]
+            count = _MANY_CALLS if tokens <= _FEW_TOKENS else _FEW_CALLS
+            calls = [draw_logits(layer.routing, (tokens, layer.shape.experts), skew, x) for _ in range(count)]
             floor = layer.floor_us(tokens, mean(active for _, active in calls))
             rows = spread(tokens, min(tokens, CHECKED_ROWS), x.device)
             drawn.append((x, [logits for logits, _ in calls], floor, rows))

@@ -35,4 +35,4 @@ def _cause(error: Exception) -> str:
     # Many are bare assertions, such as those on the tensor-parallel size.
     place = traceback.extract_tb(error.__traceback__)[-1]
     said = f"{type(error).__name__}: {message}" if message else f"{type(error).__name__} at `{place.line}`"
-    return f"vLLM cannot build it as configured: {said} (--verbose shows where)"
+    return f"vLLM cannot build it as configured: {said} (ck-moe check --verbose shows where)"

@@ -1,7 +1,8 @@
 """From a model's name to the verdict on it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import metadata
 from typing import Any
 
@@ -12,8 +13,11 @@ from vllm_ck_moe.check.verdict import Ranks, Verdict
 _REQUIRED = "VLLM_CK_MOE=require, but"
 
 
-def check_model(model: str, tp: int | None, gpu_name: str | None, arguments: Sequence[str]) -> Verdict:
-    """Raises ValueError with one line if there is no verdict. The process is of no use to vLLM afterwards."""
+@contextmanager
+def configured(
+    model: str, tp: int | None, gpu_name: str | None, arguments: Sequence[str]
+) -> Iterator[tuple[Any, gpus.Gpu]]:
+    """vLLM's config. Any failure inside is a ValueError of one line. The process is of no use to vLLM afterwards."""
     settings.check_environment()
     named = None if gpu_name is None else gpus.named_gpu(gpu_name)
     source = checkpoint.find_model(model)
@@ -27,7 +31,12 @@ def check_model(model: str, tp: int | None, gpu_name: str | None, arguments: Seq
     from vllm_ck_moe.check import build, failures
 
     with failures.explained(source):
-        config = build.engine_config(source, tp, [*checkpoint.config_arguments(source), *arguments])
+        yield build.engine_config(source, tp, [*checkpoint.config_arguments(source), *arguments]), gpu
+
+
+def check_model(model: str, tp: int | None, gpu_name: str | None, arguments: Sequence[str]) -> Verdict:
+    """Raises ValueError with one line if there is no verdict."""
+    with configured(model, tp, gpu_name, arguments) as (config, gpu):
         parallel = config.parallel_config
         ranks = Ranks(parallel.tensor_parallel_size, parallel.data_parallel_size, parallel.enable_expert_parallel)
         in_force = {name: os.environ.get(name) or default for name, default in settings.DEFAULTS.items()}

@@ -14,7 +14,7 @@ from vllm_ck_moe.bench.workers import run_wave, waves
 def check(jobs: list[OpJob]) -> None:
     """Raise ValueError for what would fail every worker alike, before any starts."""
     needing = (f"the peer of {job.op}" for job in jobs if any(shape.needs_vllm for shape in job.cells))
-    check_machine(needs_vllm=next(needing, None))
+    check_machine("bench", needs_vllm=next(needing, None))
 
 
 def run(jobs: list[OpJob], most_at_once: int, timeout: int, save: Callable[[OpReport], None]) -> OpReport:

@@ -1,0 +1,1 @@
+"""`ck-moe tune`: finds the fastest plans for a layer on this GPU, and writes them as a table."""
