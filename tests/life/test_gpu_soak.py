@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
-from tests.life.load import random_requests, send_all
+from tests.life.load import Request, random_requests, send_all
 from tests.life.models import VOCABULARY, model_in, prompts_of, written
 from tests.plugin.logs import assert_ran_warmed_up
 from tests.plugin.server import Server
@@ -19,6 +19,8 @@ from tests.plugin.server import Server
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("soak")]
 
 REQUESTS, CONCURRENCY, STRETCH = 2000, 64, 250
+# Bounded caches have an entry for each token count, and would take many thousands of mixed requests to fill.
+FILLING = [Request([1] * length, 1, False, None) for length in range(CONCURRENCY, 2040)]
 MIB = 1 << 20
 # From the end of the first stretch on. The host's share allows for caches that are bounded but still filling.
 ALLOWED_GROWTH = {"GPU tensors": MIB, "GPU reserved": 32 * MIB, "engine RSS": 64 * MIB, "API server RSS": 64 * MIB}
@@ -51,6 +53,10 @@ def _memory_when_idle(server):
     raise AssertionError("requests are running that nobody waits for")
 
 
+def _show(stage, memory):
+    print(f"{stage}:", *(f"{name} {size / MIB:.1f} MiB;" for name, size in memory.items()))
+
+
 @pytest.fixture(scope="module")
 def soak(tmp_path_factory):
     folder = tmp_path_factory.mktemp("soak")
@@ -60,10 +66,13 @@ def soak(tmp_path_factory):
     with Server(model, "require", ARGUMENTS, folder, environment={"VLLM_SERVER_DEV_MODE": "1"}) as server:
         server.wait_until_ready()
         probes, memory = [_probe(server)], []
+        for stage, filling in (("started", []), ("caches filled", FILLING)):
+            send_all(server.url, server.served_name, filling, 1)
+            _show(stage, _memory_when_idle(server))
         for sent in range(0, REQUESTS, STRETCH):
             send_all(server.url, server.served_name, requests[sent : sent + STRETCH], CONCURRENCY)
             memory.append(_memory_when_idle(server))
-            print(sent + STRETCH, "requests:", *(f"{name} {size / MIB:.1f} MiB;" for name, size in memory[-1].items()))
+            _show(f"{sent + STRETCH} requests", memory[-1])
         probes.append(_probe(server))
         tokens = {kind: _metric(server, f"{kind}_tokens_total") for kind in ("prompt", "generation")}
         print("tokens:", tokens)
@@ -77,7 +86,7 @@ def test_the_server_logs_no_error_and_compiles_nothing_of_ours(soak):
 
 
 def test_aborted_requests_are_cut_short(soak):
-    asked = {False: 0, True: 0}
+    asked = {False: len(FILLING), True: 0}
     for request in soak.requests:
         asked[request.hangs_up_after is not None] += request.new_tokens
     assert asked[False] < soak.tokens["generation"] < asked[False] + asked[True] / 2
