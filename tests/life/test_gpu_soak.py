@@ -22,8 +22,8 @@ REQUESTS, CONCURRENCY, STRETCH = 2000, 64, 250
 # Bounded caches have an entry for each token count, and would take many thousands of mixed requests to fill.
 FILLING = [Request([1] * length, 1, False, None) for length in range(CONCURRENCY, 2040)]
 MIB = 1 << 20
-# From the end of the first stretch on. The host's share allows for caches that are bounded but still filling.
-ALLOWED_GROWTH = {"GPU tensors": MIB, "GPU reserved": 32 * MIB, "engine RSS": 64 * MIB, "API server RSS": 64 * MIB}
+# From the end of the first stretch on.
+ALLOWED_GROWTH = {"GPU tensors": MIB, "GPU reserved": 32 * MIB, "engine RSS": 4 * MIB, "API server RSS": 4 * MIB}
 ARGUMENTS = [
     *("--attention-backend", "TRITON_ATTN", "--max-model-len", "2048", "--no-enable-prefix-caching"),
     *("--max-num-seqs", str(CONCURRENCY), "--max-num-batched-tokens", "4096"),
