@@ -1,5 +1,9 @@
-"""What the `ck-moe` commands share: options, and how they print."""
+"""What the `ck-moe` commands share: options, how they print, and how they end."""
 
+import contextlib
+import signal
+import sys
+from collections.abc import Iterator
 from typing import Annotated, NoReturn
 
 import typer
@@ -30,3 +34,16 @@ def fail(*reasons: str, status: int = 1) -> NoReturn:
     for reason in reasons:
         warn(reason)
     raise typer.Exit(status)
+
+
+@contextlib.contextmanager
+def exiting_on_signals() -> Iterator[None]:
+    """Unwind as for Ctrl-C, so that a command's processes and temporary files are gone by the time that it is."""
+    numbers = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)

@@ -1,7 +1,9 @@
 """The processes behind the search: what a bad plan does to them, and that none lives long enough to grow."""
 
 import contextlib
+import multiprocessing
 import os
+import signal
 import time
 
 import pytest
@@ -9,7 +11,7 @@ import pytest
 from ck_moe.launch import Launch
 from ck_moe.rule_of_thumb import guess_plan
 from tests.tune.targets import target
-from vllm_ck_moe.tune import compiler, referee
+from vllm_ck_moe.tune import compiler, referee, run
 from vllm_ck_moe.tune.trials import Outcome
 
 
@@ -55,7 +57,7 @@ def test_a_plan_that_hangs_or_breaks_the_process_costs_only_itself(judge, monkey
 
 
 def test_the_process_is_replaced_after_so_many_trials_and_a_broken_best_plan_stops_the_run(judge, monkeypatch):
-    monkeypatch.setattr(referee, "_TRIALS_A_PROCESS", 2)
+    monkeypatch.setattr(referee, "_CALLS_A_PROCESS", 4)
     processes = []
     for _ in range(3):
         processes.append(judge.hold(1, "works"))
@@ -71,4 +73,83 @@ def test_a_kernel_that_does_not_compile_gives_its_reason(monkeypatch):
 
     monkeypatch.setattr(Launch, "compile", fail)
     layer = target()
-    assert compiler._compile(layer, 1, guess_plan(layer.problem, 1), 0) == "RuntimeError: ptxas gave up"
+    assert compiler.Kernels().compile(layer, 1, guess_plan(layer.problem, 1), 0) == "RuntimeError: ptxas gave up"
+
+
+class ActingKernels:
+    """The token count says what happens. A kernel that compiles gives its process as the failure."""
+
+    def compile(self, target, tokens, plan, index):
+        if tokens == DIES:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if tokens == HANGS:
+            time.sleep(600)
+        return str(os.getpid())
+
+
+class OneKernelEach:
+    def launches(self, tokens, plan):
+        return [tokens]
+
+
+DIES, HANGS = -1, -2
+
+
+@pytest.fixture
+def pool(monkeypatch):
+    monkeypatch.setattr(compiler, "identity", lambda launch: launch)
+    with contextlib.closing(compiler.Compiler(1, ActingKernels)) as started:
+        yield started
+
+
+def compiled(pool, *token_counts):
+    layer, deadline = OneKernelEach(), time.monotonic() + 300
+    for tokens in token_counts:
+        pool.request(layer, tokens, None)
+    while not all(pool.is_done(layer, tokens, None) for tokens in token_counts):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return [pool.failure(layer, tokens, None) for tokens in token_counts]
+
+
+def test_a_kernel_that_kills_or_hangs_the_compiler_costs_only_itself(pool, monkeypatch):
+    before, died, after = compiled(pool, 1, DIES, 2)
+    assert died == "its process died"
+    assert int(before) != int(after)
+    assert not pool.is_busy
+    monkeypatch.setattr(compiler, "KERNEL_SECONDS", 0.5)
+    assert compiled(pool, HANGS) == ["it did not end within 0.5 s"]
+
+
+def test_compiling_processes_are_replaced_and_none_outlives_the_compiler(pool, monkeypatch):
+    monkeypatch.setattr(compiler, "_KERNELS_A_PROCESS", 3)
+    first, *same, other = compiled(pool, 1, 2, 3, 4)
+    assert same == [first, first] != [other, other]
+    children = set(multiprocessing.active_children())
+    for tokens in (HANGS, 5, 6):
+        pool.request(OneKernelEach(), tokens, None)
+    pool.close()
+    assert not os.path.exists(f"/proc/{int(other)}")
+    assert set(multiprocessing.active_children()) < children
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_run_that_is_told_to_stop_leaves_no_process_and_no_kernels(own_tables, tmp_path_factory, monkeypatch, number):
+    temporary, children = tmp_path_factory.mktemp("temporary"), set(multiprocessing.active_children())
+    monkeypatch.setattr("tempfile.tempdir", str(temporary))
+    monkeypatch.setattr(run, "environment", dict)
+
+    def stop():
+        assert list(temporary.iterdir())
+        assert signal.getsignal(number) != signal.SIG_DFL
+        signal.raise_signal(number)
+
+    previous = signal.signal(number, signal.SIG_DFL)
+    try:
+        with pytest.raises(SystemExit) as ended:
+            run.tune(stop, None, time.monotonic() + 60, 1)
+    finally:
+        signal.signal(number, previous)
+    assert ended.value.code == 128 + number
+    assert not list(temporary.iterdir())
+    assert set(multiprocessing.active_children()) <= children

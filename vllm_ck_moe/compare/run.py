@@ -3,8 +3,6 @@
 import contextlib
 import importlib.util
 import re
-import signal
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +14,7 @@ from vllm_ck_moe.compare.report import Report
 from vllm_ck_moe.compare.scoring import Passages, Scored, cut_passages, places, score
 from vllm_ck_moe.compare.server import LocalServer
 from vllm_ck_moe.compare.verdict import judge, same_kernels
-from vllm_ck_moe.console import progress_bar
+from vllm_ck_moe.console import exiting_on_signals, progress_bar
 
 STOCK, PLUGIN, SECOND_STOCK = "the stock server", "the plugin's server", "the second stock server"
 # With these, the server would not answer plain HTTP on the port that it is given.
@@ -70,7 +68,7 @@ def check_before_starting(model: str, arguments: Sequence[str]) -> None:
 
 
 def compare_model(job: Job, model: str, arguments: Sequence[str], together: bool, logs: Path) -> Report:
-    with _exiting_on_signals(), contextlib.ExitStack() as stack:
+    with exiting_on_signals(), contextlib.ExitStack() as stack:
 
         def start(name: str, log: str, mode: str, *more: str) -> LocalServer:
             environment = {"VLLM_CK_MOE": mode, "VLLM_API_KEY": job.api_key or ""}
@@ -121,16 +119,3 @@ def _score(client: Client, passages: Passages) -> Scored:
     with progress_bar() as progress:
         task = progress.add_task(f"Scoring on {client.name}", total=len(places(passages)))
         return score(client, passages, lambda count: progress.advance(task, count))
-
-
-@contextlib.contextmanager
-def _exiting_on_signals() -> Iterator[None]:
-    """Unwind as for Ctrl-C, so that the servers are gone by the time that this process is."""
-    numbers = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
-    for number in numbers:
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
-    try:
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)

@@ -12,7 +12,7 @@ from rich.progress import BarColumn
 from ck_moe import tables
 from vllm_ck_moe.bench.command import environment
 from vllm_ck_moe.bench.target import Target
-from vllm_ck_moe.console import progress_bar
+from vllm_ck_moe.console import exiting_on_signals, progress_bar
 from vllm_ck_moe.tune.compiler import Compiler
 from vllm_ck_moe.tune.referee import Referee
 from vllm_ck_moe.tune.search import Search
@@ -29,6 +29,7 @@ def tune(
     tempfile.TemporaryFile(dir=tables.own_folder()).close()  # Fail now, not after the first trial.
     deadline -= _CLOSING_SECONDS
     with (
+        exiting_on_signals(),
         _passing_kernel_cache(),
         contextlib.closing(Compiler(processes)) as compiler,
         contextlib.closing(Referee()) as referee,
