@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from enum import StrEnum
 from functools import partial
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -41,7 +42,7 @@ if TYPE_CHECKING:
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
 Destination = Annotated[Path, typer.Argument(metavar="DST", help="A folder that does not exist yet.")]
-_LAYER_OPTIONS = ("tp", "tokens", "format", "dtype", "routing", "stock_backend")
+_LAYER_OPTIONS = ("tp", "tokens", "format", "dtype", "routing", "stock_backend", "chart")
 
 
 class DType(StrEnum):
@@ -108,6 +109,7 @@ def bench(
     timeout: Annotated[int, typer.Option(min=1, help="Seconds that a process may take to prepare, or to time.")] = 900,
     as_json: AsJson = False,
     output: Annotated[Path | None, typer.Option(help="Also write the JSON to this file.")] = None,
+    chart: Annotated[Path | None, typer.Option(help="Also draw the speed-ups in this .svg, .png or .pdf file.")] = None,
 ) -> None:
     """Time our MoE layer or a library op beside its peer and the hardware's floor, after checking both results."""
     if op is not None:
@@ -120,7 +122,7 @@ def bench(
             fail(f"--op has shapes of its own, and does not go with {unused[0]}")
         _publish(_bench_ops(op, match, jobs, timeout, output), as_json, output)
         return
-    with _before_the_run(output):
+    with _before_the_run(output, chart):
         if match:
             raise ValueError("--match needs --op")
         counts = token_counts(tokens)
@@ -136,8 +138,14 @@ def bench(
 
         from vllm_ck_moe.bench import command
 
+        draw = _chart_drawer(chart) if chart else None
         command.check(work)
-    _publish(command.run(work, jobs, timeout), as_json, output)
+    report = command.run(work, jobs, timeout)
+    try:
+        _publish(report, as_json, output)
+    finally:  # Last, so that a fault here cannot cost the figures; and after failed cells too.
+        if draw:
+            draw(report)
 
 
 @app.command()
@@ -189,11 +197,20 @@ def _bench_ops(asked: str, match: str, jobs: int, timeout: int, output: Path | N
     return command.run(work, jobs, timeout, partial(_save, output))
 
 
+def _chart_drawer(path: Path) -> Callable[["Report"], None]:
+    if find_spec("matplotlib") is None:
+        raise ValueError("--chart needs matplotlib; install this package with its `chart` extra")
+    from vllm_ck_moe.bench import chart
+
+    chart.check(path)
+    return lambda report: chart.save(report.cells, report.environment, path)
+
+
 @contextmanager
-def _before_the_run(output: Path | None) -> Iterator[None]:
+def _before_the_run(*outputs: Path | None) -> Iterator[None]:
     try:
         yield
-        if output:
+        for output in filter(None, outputs):
             output.open("a").close()  # Fail now, not after the run.
     except (ValueError, OSError) as error:
         fail(str(error))

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 from typer.testing import CliRunner
@@ -126,6 +127,8 @@ def test_a_folder_name_is_not_read_as_markup(jobs_run, tmp_path, monkeypatch):
         (["--tokens", "4,096"], "--tokens"),
         (["--tokens", "-1"], "--tokens"),
         (["--tokens", ""], "--tokens"),
+        (["--chart", "speed.txt"], "--chart takes a file that ends in .svg, .png, .pdf, not 'speed.txt'"),
+        (["--op", "sort", "--chart", "speed.svg"], "does not go with --chart"),
         (["--format", "fp4"], "--format takes auto, grid, 16bit, 12bit, fp8-block"),
         (["many", "--format", "grid"], "many: --format grid is for the named shapes"),
         (["gpt-oss-20b", "--format", "mxfp4", "--dtype", "fp16"], "gpt-oss-20b:mxfp4: mxfp4 needs dtype"),
@@ -144,10 +147,35 @@ def test_a_mistake_gets_one_line(tmp_path, monkeypatch, arguments, message):
     assert message in result.stderr
 
 
-def test_an_unwritable_output_stops_before_the_run(jobs_run, tmp_path):
-    result = bench("--output", tmp_path / "missing" / "out.json")
+@pytest.mark.parametrize(("option", "name"), [("--output", "out.json"), ("--chart", "speed.svg")])
+def test_an_unwritable_output_stops_before_the_run(jobs_run, tmp_path, option, name):
+    result = bench(option, tmp_path / "missing" / name)
     assert (result.exit_code, jobs_run) == (1, [])
-    assert "out.json" in result.stderr
+    assert name in result.stderr
+
+
+def test_a_chart_with_no_matplotlib_stops_before_the_run(jobs_run, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    result = bench("--chart", tmp_path / "speed.svg")
+    assert (result.exit_code, jobs_run, list(tmp_path.iterdir())) == (1, [], [])
+    assert "`chart` extra" in result.stderr
+
+
+def test_a_chart_is_drawn_though_a_cell_failed_and_a_folder_name_stays_text(jobs_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    name = r"<b>$\moe$&"
+    model_folder(tmp_path / name)
+    assert bench(name, "--tokens", "1,4,13", "--chart", "speed.svg").exit_code == 1
+    assert {name, "mean 2.00x, 1 failed", "slower than stock"} <= set(
+        ElementTree.parse("speed.svg").getroot().itertext()
+    )
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(("name", "tokens", "start"), [("speed.PNG", 4, b"\x89PNG"), ("speed.pdf", 13, b"%PDF")])
+def test_a_chart_of_one_cell_has_the_format_of_its_name(jobs_run, tmp_path, name, tokens, start):
+    bench("granite-1b", "--tokens", tokens, "--chart", tmp_path / name)
+    assert (tmp_path / name).read_bytes().startswith(start)
 
 
 @pytest.mark.gpu
