@@ -13,11 +13,13 @@ from rich.progress import Progress, ProgressColumn
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")]
 FOLDER_OR_NAME = "A folder or a Hugging Face name."
 NO_VERDICT = 2  # as an exit status; 1 is a verdict against
+_UNFOLDED = 10_000  # columns, so that in a pipe or a log each name stays whole
 
 
 def plain_console() -> Console:
     """For text that names the user's files and tensors, which may hold brackets."""
-    return Console(markup=False, emoji=False, highlight=False)
+    width = None if sys.stdout.isatty() else _UNFOLDED
+    return Console(markup=False, emoji=False, highlight=False, width=width)
 
 
 def progress_bar(*columns: str | ProgressColumn) -> Progress:

@@ -121,8 +121,8 @@ def test_a_folder_name_is_not_read_as_markup(jobs_run, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["qwen3-31b"], "qwen3-31b: no such folder"),
-        (["."], "cannot read config.json"),
+        (["qwen3-31b"], "no named shape: granite-1b, qwen3-30b"),
+        (["."], "/config.json: No such file"),
         (["qwen3-30b", "--tp", 7], "768 does not divide among 7 ranks"),
         (["--tokens", "4,096"], "--tokens"),
         (["--tokens", "-1"], "--tokens"),

@@ -69,9 +69,9 @@ def test_a_config_file_with_bare_infinity(tmp_path, encoding):
 def test_a_hub_name_fetches_only_the_config(tmp_path, monkeypatch):
     (tmp_path / "blob").write_text(json.dumps(QWEN))
     files = {("owner/model", "config.json"): tmp_path / "blob"}
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *key: files[key])
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *key, revision: files[key])
     assert find_shape("owner/model") == NAMED_SHAPES["qwen3-30b"]
-    with pytest.raises(ValueError, match=r"owner/other: no such folder, and Hugging Face gave no config\.json"):
+    with pytest.raises(ValueError, match="owner/other is no folder, and could not be fetched from Hugging Face"):
         find_shape("owner/other")
 
 

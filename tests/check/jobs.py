@@ -69,6 +69,12 @@ def _mixed(root):
     return checkpoint.folder, root / "misleading"
 
 
+def _cut_short(source, folder):
+    shard = shutil.copytree(source, folder) / "model.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-1])
+    return folder
+
+
 def _without_an_expert(source, folder):
     shutil.copytree(source, folder)
     kept = {name: tensor for name, tensor in tensors(source).items() if "experts.5.up_proj" not in name}
@@ -97,6 +103,7 @@ def all_jobs(root, sources):
         "required in vain": [plain, "--moe-backend", "triton", REQUIRE],
         "misleading": [misleading],
         "missing expert": [_without_an_expert(plain, root / "missing-expert")],
+        "cut short": [_cut_short(plain, root / "cut-short")],
         "known type with code": [_with_code(plain, root / "known-code"), "--trust-remote-code"],
         "code only": [
             _with_code(plain, root / "code-only", model_type="custom", architectures=["Custom"]),

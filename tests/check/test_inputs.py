@@ -6,8 +6,10 @@ import sys
 from importlib import metadata
 from types import SimpleNamespace
 
+import httpx
 import huggingface_hub
 import pytest
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
 from ck_moe_weights import convert
 from ck_moe_weights.shards import LFS_POINTER, Shard
@@ -69,6 +71,8 @@ def test_a_bad_setting(folder, environment, message):
     [
         (None, "config.json: No such file"),
         (b"{", "config.json is not valid JSON"),
+        ("{}".encode("utf-8-sig"), "starts with a byte-order mark"),
+        ("{}".encode("utf-16"), "starts with a byte-order mark"),
         (b"[]", "does not hold a JSON object"),
         (b'{"ck_moe": {"version": 99}}', "converted to ck-moe format 99"),
     ],
@@ -126,6 +130,16 @@ def test_weights_that_have_not_arrived_are_not_judged(folder, damage, message):
     damage(folder / "model-00002-of-00002.safetensors")
     with pytest.raises(NotCompared, match=message):
         find_misfit(str(folder), None, {})
+
+
+@pytest.mark.parametrize(("status", "message"), [(401, "answers 401"), (403, "answers 403"), (503, "your connection")])
+def test_a_refusal_by_hugging_face_is_not_blamed_on_the_network(monkeypatch, status, message):
+    def download(name, file, revision):
+        response = httpx.Response(status, request=httpx.Request("HEAD", "http://hub.invalid"))
+        raise LocalEntryNotFoundError("check your connection") from HfHubHTTPError("no", response=response)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert message in invoke("owner/model").error
 
 
 def test_of_a_hugging_face_name_only_the_config_and_the_headers_are_fetched(tmp_path, monkeypatch):

@@ -122,6 +122,12 @@ def test_weights_that_do_not_fit_the_config(outcomes, name, misfit):
     assert re.fullmatch(f"ck-moe: the weights do not fit the config: {misfit}\n", outcome.stderr)
 
 
+def test_a_shard_that_is_cut_short_fails_the_check(outcomes):
+    outcome = outcomes["cut short"]
+    assert (outcome.status, outcome.json["ok"]) == (1, False)
+    assert re.match(r"ck-moe: the weights would not load: \S+model\.safetensors is cut short", outcome.stderr)
+
+
 def test_a_config_alone_is_enough_and_the_report_says_so(jobs, outcomes):
     reason = f"{jobs['qwen3'][0]} has no safetensors files"
     assert outcomes["qwen3"].json["notes"] == [f"the experts' tensors were not compared with the config: {reason}"]

@@ -196,6 +196,8 @@ def test_a_bad_text(tmp_path, content, words):
         ("", "name a model"),
         ("-- --tensor-parallel-size 2", "name a model"),
         ("./no-such-model", "./no-such-model does not exist"),
+        ("no-such-model", "no-such-model does not exist"),
+        ("--text no-such-text", "cannot read --text no-such-text: No such file"),
         ("URL URL", "--stock-url and --plugin-url"),
         ("--stock-url URL", "need both"),
         ("model --floor-url URL", "need both"),

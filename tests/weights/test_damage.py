@@ -35,7 +35,7 @@ DAMAGE = {
         f"{JOURNAL} is damaged or cut short",
     ),
     "no-journal": (lambda folder: (folder / JOURNAL).unlink(), f"{JOURNAL} is missing"),
-    "no-undo": (lambda folder: shutil.rmtree(folder / undo.FOLDER), f"cannot read .*{undo.MANIFEST}"),
+    "no-undo": (lambda folder: shutil.rmtree(folder / undo.FOLDER), f"{undo.FOLDER} is missing; .* turned back"),
     "manifest": (lambda folder: edit_json(folder / undo.MANIFEST, piece_bytes=1), "manifest is damaged"),
     "old-config": (lambda folder: flip_byte(folder / undo.CONFIG, 20), f"{undo.CONFIG} is damaged"),
     "marker": (lambda folder: _edit_marker(folder, packed=False), "config.json was changed"),

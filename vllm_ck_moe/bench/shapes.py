@@ -1,5 +1,6 @@
 """What can be benchmarked: the named shapes, any model's shape, the formats, and the two grids."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -62,10 +63,19 @@ class Job:
         return [(routing, tokens) for routing in self.routings for tokens in self.tokens]
 
 
+def check_name(name: str) -> None:
+    if name not in NAMED_SHAPES and "/" not in name and not os.path.exists(os.path.expanduser(name)):
+        raise ValueError(
+            f"{name} is no folder, no Hugging Face name (owner/model) and no named shape: {', '.join(NAMED_SHAPES)}"
+        )
+
+
 def find_shape(name: str, tp: int = 1) -> MoEShape:
     """One rank's share of a named shape or of a model. Raises ValueError with the cause."""
+    check_name(name)
+    config = {} if name in NAMED_SHAPES else read_config(name)
     try:
-        return (NAMED_SHAPES.get(name) or MoEShape.from_config(read_config(name))).split(tp)
+        return (NAMED_SHAPES.get(name) or MoEShape.from_config(config)).split(tp)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from error
 

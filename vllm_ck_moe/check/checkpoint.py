@@ -1,5 +1,6 @@
 """A checkpoint's config and tensor headers. vLLM builds layers from the config, so the headers are held against it."""
 
+import codecs
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from ck_moe_weights.config import read_json
 from ck_moe_weights.experts import FLOATS, find_matrices, layer_number
 from ck_moe_weights.folder import CONFIG, MISTRAL_CONFIG, Folder
 from ck_moe_weights.marker import KEY, Marker
-from ck_moe_weights.shards import Shard, Tensor
+from ck_moe_weights.shards import DamagedShard, Shard, Tensor
 
 
 class NotCompared(Exception):
@@ -50,6 +51,8 @@ def unreadable_shard(model: str) -> str | None:
 def _read_marked(path: Path) -> tuple[dict[str, Any], Marker | None]:
     """The config as it was before any conversion, and the conversion's marker."""
     config = read_json(path)
+    if path.read_bytes().startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise ValueError(f"{path} starts with a byte-order mark, which vLLM cannot read; save it as plain UTF-8")
     return {key: value for key, value in config.items() if key != KEY}, Marker.from_config(config)
 
 
@@ -57,6 +60,8 @@ def find_misfit(model: str, revision: str | None, quantized: Mapping[str, bool])
     """How the experts' tensors differ from the config. `quantized` is what each layer, by name, expects to load."""
     try:
         path, tensors = _headers(model, revision)
+    except DamagedShard:
+        raise
     except (ValueError, OSError) as error:
         raise NotCompared(str(error)) from error
     config, marker = _read_marked(path)

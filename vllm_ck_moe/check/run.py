@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from importlib import metadata
 from typing import Any
 
+from ck_moe_weights.shards import DamagedShard
 from vllm_ck_moe import settings
 from vllm_ck_moe.check import checkpoint, gpus
 from vllm_ck_moe.check.verdict import Ranks, Verdict
@@ -88,5 +89,7 @@ def _add_headers(verdict: Verdict, model_config: Any, quantized: dict[str, bool]
             raise checkpoint.NotCompared("--hf-overrides changes the config")
         if misfit := checkpoint.find_misfit(model_config.model, model_config.revision, quantized):
             verdict.fault = f"the weights do not fit the config: {misfit}"
+    except DamagedShard as error:
+        verdict.fault = f"the weights would not load: {error}"
     except checkpoint.NotCompared as reason:
         verdict.notes.append(f"the experts' tensors were not compared with the config: {reason}")

@@ -72,6 +72,8 @@ def compare(
 def _read(path: Path) -> str:
     try:
         text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise CompareError(f"cannot read --text {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise CompareError(f"{path} is not UTF-8 text, at byte {error.start}; save it as UTF-8") from None
     if not text.strip():

@@ -54,8 +54,9 @@ def compare_urls(job: Job, model: str | None, stock_url: str, plugin_url: str, f
 
 
 def check_before_starting(model: str, arguments: Sequence[str]) -> None:
-    if model.startswith((".", "/", "~")) and not Path(model).exists():  # vLLM would take it for a Hugging Face name
-        raise CompareError(f"{model} does not exist")
+    # vLLM would take it for a Hugging Face name, and say so only after its slow start.
+    if (model.startswith((".", "/", "~")) or "/" not in model) and not Path(model).exists():
+        raise CompareError(f"{model} does not exist, and is no Hugging Face name (owner/model)")
     if importlib.util.find_spec("vllm") is None:
         raise CompareError("vLLM is not installed here; install it, or give --stock-url and --plugin-url")
     for argument in arguments:

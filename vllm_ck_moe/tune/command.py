@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from vllm_ck_moe.bench.shapes import FORMATS, NAMED_SHAPES, PLAIN, Job, find_shape, token_counts
+from vllm_ck_moe import settings
+from vllm_ck_moe.bench.shapes import FORMATS, NAMED_SHAPES, PLAIN, Job, check_name, find_shape, token_counts
 from vllm_ck_moe.console import AsJson, fail, plain_console
 
 if TYPE_CHECKING:
@@ -47,10 +48,9 @@ def tune(
     goes, and a second run carries on.
     """
     start = time.monotonic()
-    arguments = [*(arguments or []), *(["--enable-expert-parallel"] if ep else [])]
     try:
         deadline, counts = start + _seconds(budget), None if tokens is None else token_counts(tokens)
-        find_targets = _target_finder(model, tp, format, arguments)
+        find_targets = _target_finder(model, tp, ep, format, arguments or [])
 
         from vllm_ck_moe.bench.command import check_machine
         from vllm_ck_moe.tune import report, run
@@ -74,11 +74,13 @@ def _seconds(text: str) -> float:
 
 
 def _target_finder(
-    model: str, tp: int | None, format: str | None, arguments: list[str]
+    model: str, tp: int | None, ep: bool, format: str | None, arguments: list[str]
 ) -> Callable[[], list["Target"]]:
     """Mistakes show now. The slow part comes later, while the tuner's processes start."""
     if model.startswith("-"):
         raise ValueError(f"name the model first, before {model}")
+    check_name(model)
+    settings.check_environment()
     if model not in NAMED_SHAPES:
         if format is not None:
             raise ValueError(
@@ -87,9 +89,11 @@ def _target_finder(
             )
         from vllm_ck_moe.tune.model import model_targets
 
-        return functools.partial(model_targets, model, tp, arguments)
+        return functools.partial(model_targets, model, tp, [*arguments, *(["--enable-expert-parallel"] if ep else [])])
+    if ep:
+        raise ValueError(f"{model} is a named shape, which does not go with --ep")
     if arguments:
-        raise ValueError(f"{model} is a named shape, which does not go with {arguments[0]}")
+        raise ValueError(f"{arguments[0]} is no option of tune, and a named shape takes none of vLLM's")
     if format not in (None, *_FORMATS):
         raise ValueError(f"--format takes {', '.join(_FORMATS)}, not {format!r}")
     return functools.partial(_named_targets, Job(model, find_shape(model, tp or 1), format=format or PLAIN))

@@ -1,6 +1,7 @@
 """Sources that are Hugging Face names."""
 
 import glob
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import RemoteEntryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError
 from huggingface_hub.utils import tqdm
 
-from ck_moe_weights.config import HUB_NAME
 from ck_moe_weights.folder import CONFIG, MISTRAL_CONFIG, config_file, is_loose_shard, second_copies
 from ck_moe_weights.shards import Tensor
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_REFUSALS = (401, 403)
 
 
 class _NoBar(tqdm):
@@ -46,7 +49,7 @@ def local_path(source: str | Path) -> Path | None:
     """None for a Hugging Face name. Raises ValueError if the source is neither that nor on this machine."""
     if (path := Path(source).expanduser()).exists():
         return path
-    if not (isinstance(source, str) and HUB_NAME.fullmatch(source)):
+    if not (isinstance(source, str) and _HUB_NAME.fullmatch(source)):
         raise ValueError(f"{source} is no folder, and no Hugging Face name (owner/model)")
     return None
 
@@ -100,6 +103,13 @@ def _asking(name: str, part: str | None = None) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The hub client's errors share no base class.
-        cause = str(error).strip().partition("\n")[0]
         subject = f"{name}: {part}" if part else f"{name} is no folder, and"
-        raise ValueError(f"{subject} could not be fetched from Hugging Face: {cause}") from error
+        raise ValueError(f"{subject} could not be fetched from Hugging Face: {_cause(error)}") from error
+
+
+def _cause(error: BaseException) -> str:
+    """The client wraps some refusals in advice about the network."""
+    for each in (error, error.__cause__):
+        if isinstance(each, HfHubHTTPError) and (status := each.response.status_code) in _REFUSALS:
+            return f"it answers {status}; check the name, and that your token gives access to the model"
+    return str(error).strip().partition("\n")[0]

@@ -17,6 +17,10 @@ _METADATA = "__metadata__"
 _LARGEST_HEADER = 100_000_000  # as in safetensors
 
 
+class DamagedShard(ValueError):
+    """A shard that is there, and that no loader could read."""
+
+
 @dataclass(frozen=True, slots=True)
 class Tensor:
     """`start` counts from the end of the header."""
@@ -47,7 +51,7 @@ class Shard:
             shard, size = cls.parse(file), os.fstat(file.fileno()).st_size
         if size != shard.size:
             cause = "is cut short" if size < shard.size else "is damaged"
-            raise ValueError(f"{path} {cause}: it has {size:,} bytes, and its header describes {shard.size:,}")
+            raise DamagedShard(f"{path} {cause}: it has {size:,} bytes, and its header describes {shard.size:,}")
         return shard
 
     @classmethod
@@ -69,7 +73,7 @@ class Shard:
                     raise ValueError(f"{tensor.name} overlaps another tensor or follows a gap")
                 end += tensor.size
         except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
-            raise ValueError(f"{file.name} is damaged or incomplete: {error}") from error
+            raise DamagedShard(f"{file.name} is damaged or incomplete: {error}") from error
         return cls(prefix + text, metadata, tensors)
 
     def converted(self, matrices: dict[str, Matrix]) -> Shard:

@@ -29,6 +29,8 @@ class Manifest:
 
     @classmethod
     def read(cls, root: Path) -> Manifest:
+        if not (root / FOLDER).exists():
+            raise ValueError(f"{root / FOLDER} is missing; the model serves without it, but cannot be turned back")
         fields = read_json(root / MANIFEST)
         if fields.pop("checksum", None) != _checksum(fields):
             raise ValueError(f"{root / MANIFEST} is damaged")
