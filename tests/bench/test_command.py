@@ -121,7 +121,7 @@ def test_a_folder_name_is_not_read_as_markup(jobs_run, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["qwen3-31b"], "no named shape: granite-1b, qwen3-30b"),
+        (["qwen3-31b"], "qwen3-31b is no folder, no Hugging Face name (owner/model) and no named shape: granite-1b"),
         (["."], "/config.json: No such file"),
         (["qwen3-30b", "--tp", 7], "768 does not divide among 7 ranks"),
         (["--tokens", "4,096"], "--tokens"),

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator, StrMethodFormatter
 
 from vllm_ck_moe.bench.results import Cell
+from vllm_ck_moe.bench.tables import environment_line
 
 _SUFFIXES = (".svg", ".png", ".pdf")
 _COLUMNS = 4
@@ -51,7 +52,7 @@ def draw(cells: list[Cell], environment: dict[str, str]) -> Figure:
         _draw_layer(panel, [cell for cell in cells if cell.shape == name])
     lines = {line.get_label(): line for panel in figure.axes for line in panel.get_legend_handles_labels()[0]}
     figure.legend(handles=list(lines.values()), loc="outside lower center", ncols=min(4, len(lines)), frameon=False)
-    setup = ", ".join(f"{key} {value}" for key, value in environment.items())
+    setup = environment_line(environment)
     figure.suptitle(f"Speed-up of one MoE layer over stock vLLM, by tokens in the batch\n{setup}", fontsize=10)
     return figure
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from ck_moe_weights import QUANTIZATIONS, MoEShape, Quantization, quantization_name, read_config
 from ck_moe_weights.marker import Marker
@@ -73,7 +74,7 @@ def check_name(name: str) -> None:
 def find_shape(name: str, tp: int = 1) -> MoEShape:
     """One rank's share of a named shape or of a model. Raises ValueError with the cause."""
     check_name(name)
-    config = {} if name in NAMED_SHAPES else read_config(name)
+    config = _config(name)
     try:
         return (NAMED_SHAPES.get(name) or MoEShape.from_config(config)).split(tp)
     except ValueError as error:
@@ -95,8 +96,12 @@ def find_formats(name: str, asked: list[str], warn: Callable[[str], None]) -> li
     return list(dict.fromkeys(formats))
 
 
+def _config(name: str) -> dict[str, Any]:
+    return {} if name in NAMED_SHAPES else read_config(name)
+
+
 def _own_format(name: str, warn: Callable[[str], None]) -> str:
-    config = {} if name in NAMED_SHAPES else read_config(name)
+    config = _config(name)
     try:
         marker = Marker.from_config(config)
         return PACKED if marker and marker.packed else quantization_name(config) or PLAIN

@@ -6,8 +6,12 @@ from rich.table import Table
 from rich.text import Text
 
 
+def environment_line(environment: dict[str, str]) -> str:
+    return ", ".join(f"{key} {value}" for key, value in environment.items())
+
+
 def show_environment(console: Console, environment: dict[str, str]) -> None:
-    console.print(Text(", ".join(f"{key} {value}" for key, value in environment.items())), soft_wrap=True)
+    console.print(Text(environment_line(environment)), soft_wrap=True)
 
 
 def new_table(words: list[str], figures: list[str]) -> Table:

@@ -22,13 +22,13 @@ class NotCompared(Exception):
 def find_model(model: str) -> str:
     """What to give vLLM. Raises ValueError for the mistakes that show without it, as it is slow to import."""
     if (path := hub.local_path(model)) is None:
-        _read_marked(hub.fetch_config(model))
+        _check_config(hub.fetch_config(model))
         return model
     if not path.is_dir() and path.name not in (CONFIG, MISTRAL_CONFIG):
         raise ValueError(f"{model} is a file; name the model's folder, which holds its {CONFIG}")
     folder = path if path.is_dir() else path.parent
     configs = [folder / name for name in (CONFIG, MISTRAL_CONFIG) if (folder / name).exists()]
-    _read_marked(configs[0] if configs else folder / CONFIG)
+    _check_config(configs[0] if configs else folder / CONFIG)
     return str(folder)
 
 
@@ -48,11 +48,15 @@ def unreadable_shard(model: str) -> str | None:
     return None
 
 
+def _check_config(path: Path) -> None:
+    _read_marked(path)
+    if path.read_bytes().startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise ValueError(f"{path} starts with a byte-order mark, which vLLM cannot read; save it as plain UTF-8")
+
+
 def _read_marked(path: Path) -> tuple[dict[str, Any], Marker | None]:
     """The config as it was before any conversion, and the conversion's marker."""
     config = read_json(path)
-    if path.read_bytes().startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise ValueError(f"{path} starts with a byte-order mark, which vLLM cannot read; save it as plain UTF-8")
     return {key: value for key, value in config.items() if key != KEY}, Marker.from_config(config)
 
 
