@@ -14,7 +14,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 
 import ck_moe
-from vllm_ck_moe import routers
+from vllm_ck_moe import gates, routers
 from vllm_ck_moe.decision import packing_refusal, refusal
 from vllm_ck_moe.facts import layer_facts
 from vllm_ck_moe.formats import Format, format_of
@@ -105,6 +105,7 @@ class CKRunner(MoERunner):
         super().__init__(*args, **kwargs)
         if isinstance(self._quant_method, CKMethod):
             routers.take_over_top_k(self.router, self.moe_config.num_logical_experts)
+            gates.take_over(self.gate, self._quant_method)
 
     @classmethod
     def __subclasshook__(cls, other: type) -> bool:

@@ -15,7 +15,8 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.utils.math_utils import cdiv, next_power_of_2
 
 import ck_moe
-from ck_moe.launch import Device, is_live, recording
+from ck_moe.gate import GATE_TOKENS, gate_logits
+from ck_moe.launch import Device, describe, is_live, recording
 from vllm_ck_moe.settings import LOGGER
 
 logger = init_logger(LOGGER)
@@ -56,6 +57,14 @@ def warm_up_batched(run: Callable[[int], None], experts: ck_moe.Experts, rows: i
     _once(run, ck_moe.batched_warmup_rows, experts, experts.problem(1), rows, dtype, "rows an expert")
 
 
+def warm_up_gate(weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> None:
+    key = weight.shape, weight.dtype, None if bias is None else bias.dtype, dtype
+    if key not in _warmed and _can_compile(describe(weight.device)):
+        for tokens in GATE_TOKENS:
+            gate_logits(weight.new_zeros(tokens, weight.shape[1]), weight, bias, dtype)
+        _warmed.add(key)
+
+
 def _once(
     run: Callable[[int], None],
     sizes: Callable[[ck_moe.Problem, int], Iterable[int]],
@@ -66,7 +75,7 @@ def _once(
     unit: str,
 ) -> None:
     key = problem, most, variant, experts.activation, experts.w13_bias is None, experts.w2_bias is None
-    if key in _warmed or not _can_compile(problem):
+    if key in _warmed or not _can_compile(problem.device):
         return
     start = time.perf_counter()
     # Largest first, so that the workspace is allocated once.
@@ -89,5 +98,5 @@ def compile_side_by_side(run: Callable[[int], None], sizes: Iterable[int], devic
                 launches.pop(0).compile()
 
 
-def _can_compile(problem: ck_moe.Problem) -> bool:
-    return problem.device.arch != "interpreter" and not torch.cuda.is_current_stream_capturing()
+def _can_compile(device: Device) -> bool:
+    return device.arch != "interpreter" and not torch.cuda.is_current_stream_capturing()

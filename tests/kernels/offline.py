@@ -11,6 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import ck_moe
+from ck_moe.gate import gate_logits
 from ck_moe.launch import Device, recording
 from ck_moe.weights import Matrices, layouts
 from tests.kernels import plans
@@ -119,6 +120,7 @@ def compile_kernels(device):
         calls += [(1, plans.HOPPER_ONE_KERNEL), (MOST_TOKENS, plans.HOPPER_GROUPED)]
     with recording(device) as launches:
         masked_and_contiguous_calls(device)
+        gate_logits(meta(16, 2880), meta(160, 2880), meta(160))
     for each, tokens, plan in [*((layer, *call) for call in calls), *quantized_calls(device)]:
         launches += each.launches(tokens, plan=plan)
     shared = {}

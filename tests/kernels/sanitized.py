@@ -12,6 +12,7 @@ from functools import partial
 import torch
 
 import ck_moe
+from ck_moe.gate import gate_logits
 from ck_moe.launch import recording
 from ck_moe.lists import plans as list_plans
 from ck_moe.plans import OneKernelPlan
@@ -57,6 +58,7 @@ def quantized(name, intermediate, device):
 
 
 def routing_and_sort(device):
+    gate_logits(normal(7, 2888, device=device), normal(161, 2888, device=device), normal(161, device=device))
     grouped = {"scoring": "sigmoid", "bias": normal(160, device=device).float(), "num_groups": 8, "top_groups": 3}
     ck_moe.route(normal(37, 160, device=device), 6, **grouped)
     for tokens in (5, *(edge // 3 + 1 for edge in plans.SORT_EDGES)):

@@ -13,6 +13,7 @@ from tests.plugin.bare_layer import LoadedLayer, build, call, inputs, process, q
 from tests.plugin.checkpoints import CASES
 from tests.plugin.processes import RANKS
 from tests.plugin.ranks import as_dispatching_rank
+from tests.plugin.test_gate import make_gate
 from vllm_ck_moe import hooks, warmup
 
 MAX_TOKENS = 2048
@@ -68,6 +69,11 @@ def _assert_prepared_by_the_first_call(launches, runner, hidden, first=MAX_TOKEN
 @pytest.mark.parametrize("captured", [False, True], ids=["fused", "ids-captured"])
 def test_the_profiling_run_prepares_every_token_count(launches, captured):
     _assert_prepared_by_the_first_call(launches, _served_layer(captured).runner, 64)
+
+
+def test_it_does_so_for_the_gate(launches):
+    _assert_prepared_by_the_first_call(launches, _served_layer(gate=make_gate()).runner, 64)
+    assert sum(entry.kernel.fn.__name__ == "_gate_kernel" for entry in launches) == 16
 
 
 @pytest.mark.parametrize("captured", [False, True], ids=["fused", "ids-captured"])
