@@ -1,6 +1,7 @@
 """`ck-moe tune` as users call it."""
 
 import json
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -18,7 +19,7 @@ from tests.conftest import HAS_GPU
 from vllm_ck_moe.bench.shapes import NAMED_SHAPES, Job
 from vllm_ck_moe.bench.target import Target
 from vllm_ck_moe.cli import app
-from vllm_ck_moe.tune.model import model_targets
+from vllm_ck_moe.tune.builder import building
 
 TUNE = [sys.executable, "-c", "from vllm_ck_moe.cli import app; app()", "tune"]
 
@@ -57,11 +58,21 @@ def test_a_models_table_has_the_name_that_its_server_reads(tmp_path, monkeypatch
     AutoConfig.for_model("glm4_moe", architectures=["Glm4MoeForCausalLM"], **sizes).save_pretrained(tmp_path)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    (found,) = model_targets(str(tmp_path), 2, [])
+    with building(str(tmp_path), 2, []) as wait:
+        (found,) = wait()
     # The cut between the ranks falls inside a block of scales.
     assert tables.table_name(found.problem).endswith("-fp8_64x128_128x64_a8-e128-k8-h4096-i704.json")
     assert (found.routing.scoring, found.routing.bias.dtype) == ("sigmoid", torch.float32)
     assert found.launches(100)
+
+
+def test_a_build_passes_on_its_error_and_one_that_is_not_awaited_is_ended(tmp_path):
+    children = set(multiprocessing.active_children())
+    with building(str(tmp_path), None, []) as wait, pytest.raises(ValueError, match=r"config\.json"):
+        wait()
+    with building(str(tmp_path), None, []):
+        assert set(multiprocessing.active_children()) - children
+    assert set(multiprocessing.active_children()) <= children
 
 
 @pytest.mark.gpu

@@ -4,6 +4,8 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
@@ -11,8 +13,9 @@ import pytest
 from ck_moe.launch import Launch
 from ck_moe.rule_of_thumb import guess_plan
 from tests.tune.targets import target
-from vllm_ck_moe.tune import compiler, referee, run
+from vllm_ck_moe.tune import compiler, forks, referee, run
 from vllm_ck_moe.tune.trials import Outcome
+from vllm_ck_moe.tune.worker import Worker
 
 
 class Acting:
@@ -65,6 +68,37 @@ def test_the_process_is_replaced_after_so_many_trials_and_a_broken_best_plan_sto
     assert processes[0] == processes[1] != processes[2]
     with pytest.raises(ValueError, match=r"the plan in use for 1 tokens could not be timed: .*illegal memory"):
         judge.hold(1, "faults")
+
+
+def printed_with_real_kernels(script):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    return subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+
+
+def test_what_the_forks_inherit_leaves_cuda_alone():
+    script = "import torch; torch.cuda.is_available = torch.cuda.device_count = torch.cuda._lazy_init = None; import "
+    assert printed_with_real_kernels(script + ", ".join(forks.PRELOADED) + "; print('imported')") == "imported\n"
+
+
+def test_processes_that_meet_the_kernels_in_another_order_agree_on_their_hashes():
+    script = (
+        "from tests.kernels.offline import H100, MetaLayer; from vllm_ck_moe.tune.hashes import hash_kernels; "
+        "hash_kernels(); launches = MetaLayer(H100, 128, 8, 2048, 768).launches(1000); "
+        "print(*sorted(each.kernel.cache_key for each in launches[::{}]))"
+    )
+    forwards, backwards = (printed_with_real_kernels(script.format(step)).split() for step in (1, -1))
+    assert forwards == backwards != []
+
+
+def surroundings():
+    return os.environ
+
+
+def test_a_process_uses_the_kernel_cache_that_was_chosen_after_its_server_started():
+    forks.context()
+    with run._passing_kernel_cache(), contextlib.closing(Worker(surroundings)) as worker:
+        worker.set_up()
+        assert "ck-moe-tune-" in worker.call("get", "TRITON_CACHE_DIR", seconds=300)
 
 
 def test_a_kernel_that_does_not_compile_gives_its_reason(monkeypatch):
@@ -136,6 +170,7 @@ def test_compiling_processes_are_replaced_and_none_outlives_the_compiler(pool, m
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_a_run_that_is_told_to_stop_leaves_no_process_and_no_kernels(own_tables, tmp_path_factory, monkeypatch, number):
     temporary, children = tmp_path_factory.mktemp("temporary"), set(multiprocessing.active_children())
+    forks.context()  # Its socket stays until this process ends.
     monkeypatch.setattr("tempfile.tempdir", str(temporary))
     monkeypatch.setattr(run, "environment", dict)
 

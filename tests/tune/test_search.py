@@ -125,6 +125,13 @@ def test_no_trial_starts_after_the_deadline(own_tables):
     assert not report.as_json(search)["finished"]
 
 
+def test_slow_trials_of_large_batches_leave_the_budget_to_the_others(own_tables, monkeypatch):
+    gpu = MadeUp(wrong=lambda plan: True)
+    monkeypatch.setattr(time, "monotonic", lambda: sum(0.5 if tokens > 1024 else 0.02 for tokens, _ in gpu.timed))
+    run(gpu, seconds=1.3)
+    assert [tokens for tokens, _ in gpu.timed] == 2 * [*4 * [64], *4 * [1024], 16384]
+
+
 @pytest.mark.parametrize("change", ["another GPU", "no table", b"", b"[]", b"\xff", b'{"setup": {"gpu": "made up"}}'])
 def test_progress_that_does_not_apply_is_not_trusted(own_tables, change):
     path = run(MadeUp()).standings.path

@@ -31,7 +31,7 @@ def microseconds(monkeypatch):
                 self.call()
             return times.get(self.plan, (100, 100))[self.skewed]
 
-    monkeypatch.setattr(trials, "CapturedCalls", Calls)
+    monkeypatch.setattr(trials, "InPlaceCalls", Calls)
     monkeypatch.setattr(random_layer, "copies_to_stay_cold", lambda size: 2)
     return times
 
@@ -72,6 +72,19 @@ def test_noise_does_not_win_and_nor_does_a_loss_on_one_routing(microseconds, dev
         assert judge.challenge(TOKENS, challenger)[1:] == (False, None)
 
 
+def test_a_clear_loser_costs_one_graph_and_a_winner_is_not_captured_again(microseconds, device, monkeypatch):
+    judge, challenger = contest(device)
+    captured, capture = [], trials.InPlaceCalls
+    monkeypatch.setattr(trials, "InPlaceCalls", lambda *arguments: captured.append(1) or capture(*arguments))
+    microseconds[challenger] = 125, 50
+    assert judge.challenge(TOKENS, challenger) == (pytest.approx(0.8), False, None)
+    assert len(captured) == 1
+    microseconds[challenger] = 80, 90
+    assert judge.challenge(TOKENS, challenger).won
+    assert judge.hold(TOKENS, challenger) == 80
+    assert len(captured) == 3
+
+
 @pytest.mark.parametrize(("scheme", "path"), [(None, "grouped"), ("fp8-block", "quantizing")])
 def test_a_fast_plan_that_loses_one_slot_is_dropped(microseconds, device, monkeypatch, scheme, path):
     judge, challenger = contest(device, scheme, path)
@@ -95,8 +108,8 @@ def test_a_plan_whose_bits_change_is_dropped(microseconds, device, monkeypatch):
     right, calls = ck_moe.fused_moe, []
 
     def racy(*arguments, out, **options):
-        calls.append(out)
-        if len(calls) <= 2:
+        calls.append(out.data_ptr())
+        if calls.count(out.data_ptr()) == 1:
             return right(*arguments, out=out, **options)
         out[0, 0] = len(calls)
 

@@ -1,6 +1,7 @@
 """Timing calls in CUDA graphs, with the GPU to oneself. Imports no vLLM."""
 
 import fcntl
+import functools
 import os
 import statistics
 import tempfile
@@ -28,15 +29,18 @@ class Graph:
         """Graphs with one `pool`, from `torch.cuda.graph_pool_handle`, share their temporary memory."""
         self._keep_alive = call_all  # The graph holds only the addresses of its inputs.
         self._calls = calls
-        call_all()  # Nothing may compile during capture.
         self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, pool):
-            out = call_all()
+        out = self._capture(call_all, pool)
         for part in out if isinstance(out, Sequence) else [out]:
             if part is not None:  # Only what the replay writes may pass the check.
                 part.fill_(torch.nan if part.is_floating_point() else -1)
         self._graph.replay()
         self.error = error(out)
+
+    def _capture(self, call_all: Callable[[], Any], pool: Any) -> Any:
+        call_all()  # Nothing may compile during capture.
+        with torch.cuda.graph(self._graph, pool):
+            return call_all()
 
     def replay_us(self) -> float:
         """Microseconds a call, over one replay."""
@@ -58,6 +62,31 @@ class CapturedCalls(Graph):
             return out
 
         super().__init__(call_all, len(workload.logits), workload.error, pool)
+
+
+class InPlaceCalls(CapturedCalls):
+    """Calls that allocate nothing and launch the same kernels, and so can be captured at far less cost."""
+
+    def __init__(self, copies: Sequence[Layer], workload: Workload) -> None:
+        self._first_call = functools.partial(copies[0], workload.x, workload.logits[0])
+        super().__init__(copies, workload)
+
+    def _capture(self, call_all: Callable[[], Any], pool: Any) -> Any:
+        """`torch.cuda.graph` would hand all cached memory back to the driver, to make room for the graph's own."""
+        self._first_call()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(_capture_stream()):
+            self._graph.capture_begin()
+            try:
+                return call_all()
+            finally:
+                self._graph.capture_end()
+
+
+@functools.cache
+def _capture_stream() -> torch.cuda.Stream:
+    """The default stream cannot be captured."""
+    return torch.cuda.Stream()
 
 
 def median_us(graphs: Sequence[Graph], before_each: Callable[[], object] = lambda: None) -> list[float]:

@@ -32,11 +32,13 @@ def activation_of(shape: MoEShape) -> ck_moe.Activation:
 
 
 def routing_of(shape: MoEShape, device: torch.device | str) -> ck_moe.Routing:
+    source = "cpu" if str(device) == "meta" else device  # Arithmetic on meta tensors imports all of Dynamo.
+    bias = 0.01 * torch.randn(shape.experts, dtype=torch.float32, device=source) if shape.selection_bias else None
     return ck_moe.Routing(
         shape.top_k,
         scoring=shape.scoring,
         renormalize=shape.renormalize,
-        bias=0.01 * torch.randn(shape.experts, dtype=torch.float32, device=device) if shape.selection_bias else None,
+        bias=None if bias is None else bias.to(device),
         num_groups=shape.num_groups,
         top_groups=shape.top_groups,
     )

@@ -1,5 +1,6 @@
 """The command line of `ck-moe tune`."""
 
+import contextlib
 import functools
 import json
 import os
@@ -13,6 +14,8 @@ import typer
 from vllm_ck_moe import settings
 from vllm_ck_moe.bench.shapes import FORMATS, NAMED_SHAPES, PLAIN, Job, check_name, find_shape, token_counts
 from vllm_ck_moe.console import AsJson, fail, plain_console
+from vllm_ck_moe.tune import forks
+from vllm_ck_moe.tune.builder import building
 
 if TYPE_CHECKING:
     from vllm_ck_moe.bench.target import Target
@@ -50,13 +53,13 @@ def tune(
     start = time.monotonic()
     try:
         deadline, counts = start + _seconds(budget), None if tokens is None else token_counts(tokens)
-        find_targets = _target_finder(model, tp, ep, format, arguments or [])
+        with _target_finder(model, tp, ep, format, arguments or []) as find_targets:
+            forks.context()  # Its imports overlap with these.
+            from vllm_ck_moe.bench.command import check_machine
+            from vllm_ck_moe.tune import report, run
 
-        from vllm_ck_moe.bench.command import check_machine
-        from vllm_ck_moe.tune import report, run
-
-        check_machine("tune", needs_vllm=None if model in NAMED_SHAPES else "tuning a model")
-        searches = run.tune(find_targets, counts, deadline, jobs)
+            check_machine("tune", needs_vllm=None if model in NAMED_SHAPES else "tuning a model")
+            searches = run.tune(find_targets, counts, deadline, jobs)
     except (ValueError, OSError) as error:
         fail(str(error))
     if as_json:
@@ -75,7 +78,7 @@ def _seconds(text: str) -> float:
 
 def _target_finder(
     model: str, tp: int | None, ep: bool, format: str | None, arguments: list[str]
-) -> Callable[[], list["Target"]]:
+) -> contextlib.AbstractContextManager[Callable[[], list["Target"]]]:
     """Mistakes show now. The slow part comes later, while the tuner's processes start."""
     if model.startswith("-"):
         raise ValueError(f"name the model first, before {model}")
@@ -87,16 +90,15 @@ def _target_finder(
                 "--format is for named shapes. A model is tuned as it is served: "
                 "set VLLM_CK_MOE_PACK=1, or give vLLM's arguments after --"
             )
-        from vllm_ck_moe.tune.model import model_targets
-
-        return functools.partial(model_targets, model, tp, [*arguments, *(["--enable-expert-parallel"] if ep else [])])
+        return building(model, tp, [*arguments, *(["--enable-expert-parallel"] if ep else [])])
     if ep:
         raise ValueError(f"{model} is a named shape, which does not go with --ep")
     if arguments:
         raise ValueError(f"{arguments[0]} is no option of tune, and a named shape takes none of vLLM's")
     if format not in (None, *_FORMATS):
         raise ValueError(f"--format takes {', '.join(_FORMATS)}, not {format!r}")
-    return functools.partial(_named_targets, Job(model, find_shape(model, tp or 1), format=format or PLAIN))
+    job = Job(model, find_shape(model, tp or 1), format=format or PLAIN)
+    return contextlib.nullcontext(functools.partial(_named_targets, job))
 
 
 def _named_targets(job: Job) -> list["Target"]:

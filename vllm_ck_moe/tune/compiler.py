@@ -5,22 +5,33 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from ck_moe.launch import Launch
+import triton
+
+from ck_moe.launch import INTERPRETED, Launch
 from ck_moe.plans import Plan
 from vllm_ck_moe.bench.results import one_line
 from vllm_ck_moe.bench.target import Target
+from vllm_ck_moe.tune.hashes import hash_kernels
 from vllm_ck_moe.tune.worker import Stopped, Worker
 
-KERNEL_SECONDS = 120.0  # with a new process's imports
+KERNEL_SECONDS = 120.0
 _KERNELS_A_PROCESS = 100  # Triton never frees a kernel, so the processes are replaced.
 
 
 class Kernels:
     """What each process does."""
 
+    def __init__(self) -> None:
+        hash_kernels()
+        if not INTERPRETED:
+            # Nothing is launched here, and asking torch for a stream would give each process a context on the GPU.
+            triton.runtime.driver.active.get_current_stream = lambda device: 0
+
     def compile(self, target: Target, tokens: int, plan: Plan, index: int) -> str | None:
         try:
-            target.launches(tokens, plan)[index].compile()
+            kernel = target.launches(tokens, plan)[index].compile()
+            # Triton 3.6 builds a launcher with the C compiler, which the referee would otherwise wait for.
+            triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
         except Exception as error:  # Triton, LLVM and ptxas each have their own.
             return one_line(error)
         return None
@@ -38,6 +49,7 @@ class Compiler:
         self._threads = ThreadPoolExecutor(processes)
         self._backlog = 3 * processes
         self._kernels: dict[Hashable, Future[str | None]] = {}
+        self._unfinished: list[Future[str | None]] = []
         self._plans: dict[tuple[Target, int, Plan], list[Future[str | None]]] = {}
 
     def close(self) -> None:
@@ -49,7 +61,8 @@ class Compiler:
     @property
     def is_busy(self) -> bool:
         """Whether it has enough to do. A longer queue would fill with plans that a new winner makes stale."""
-        return sum(not kernel.done() for kernel in self._kernels.values()) >= self._backlog
+        self._unfinished = [kernel for kernel in self._unfinished if not kernel.done()]
+        return len(self._unfinished) >= self._backlog
 
     def request(self, target: Target, tokens: int, plan: Plan) -> None:
         if (target, tokens, plan) in self._plans:
@@ -58,6 +71,7 @@ class Compiler:
         for index, key in enumerate(keys):
             if key not in self._kernels:
                 self._kernels[key] = self._threads.submit(self._compile, target, tokens, plan, index)
+                self._unfinished.append(self._kernels[key])
         self._plans[target, tokens, plan] = [self._kernels[key] for key in keys]
 
     def is_done(self, target: Target, tokens: int, plan: Plan) -> bool:

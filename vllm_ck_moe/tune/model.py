@@ -2,11 +2,9 @@
 
 import contextlib
 import logging
-import multiprocessing
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import torch
@@ -18,13 +16,7 @@ from vllm_ck_moe.check.run import configured
 
 
 def model_targets(model: str, tp: int | None, arguments: Sequence[str]) -> list[Target]:
-    """One for each table that the model reads. Raises ValueError if there is none."""
-    # Building a model with no weights leaves a process unable to use the GPU.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(_build, model, tp, arguments).result()
-
-
-def _build(model: str, tp: int | None, arguments: Sequence[str]) -> list[Target]:
+    """One for each table that the model reads. Raises ValueError if there is none. The process loses the GPU."""
     logging.disable()
     warnings.simplefilter("ignore")
     with contextlib.redirect_stdout(sys.stderr), configured(model, tp, None, arguments) as (config, gpu):

@@ -18,7 +18,7 @@ from vllm_ck_moe.tune.referee import Referee
 from vllm_ck_moe.tune.search import Search
 from vllm_ck_moe.tune.standings import Standings
 
-_CLOSING_SECONDS = 6.0  # for the last trial, and for the processes to end
+_CLOSING_SECONDS = 3.0  # for the last trial, and for the processes to end
 
 
 def tune(
@@ -53,8 +53,10 @@ def _passing_kernel_cache() -> Iterator[None]:
     with (
         tempfile.TemporaryDirectory(prefix="ck-moe-tune-", ignore_cleanup_errors=True) as folder,
         triton.knobs.cache.scope(),
+        triton.knobs.compilation.scope(),
     ):
         triton.knobs.cache.dir = folder  # Triton exports it, for the processes that start.
+        triton.knobs.compilation.store_binary_only = True  # Loading a kernel reads every stage that was stored.
         yield
 
 

@@ -1,12 +1,13 @@
 """Climbs from the plans in use to faster ones, at all token counts side by side, until none wins or time is up."""
 
+import functools
 import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ck_moe.plans import Plan
+from ck_moe.plans import Plan, Problem
 from vllm_ck_moe.bench.target import Target
 from vllm_ck_moe.tune.candidates import challengers, change_id
 from vllm_ck_moe.tune.compiler import Compiler
@@ -15,7 +16,8 @@ from vllm_ck_moe.tune.standings import Standings
 from vllm_ck_moe.tune.trials import Outcome
 
 _TRIALS_A_TURN = 4
-_IDLE_SECONDS = 0.1
+_TURN_SECONDS = 0.15  # so that the slow trials of large batches get no more than their share of the budget
+_IDLE_SECONDS = 0.02
 _REACH = 4  # A winner is offered to batches this many times larger or smaller.
 
 
@@ -53,8 +55,8 @@ class Search:
         for tokens in self.token_counts:
             standing = by_tokens[tokens]
             neighbours = (each.plan for most, each in by_tokens.items() if tokens / _REACH <= most <= tokens * _REACH)
-            plans = challengers(self.target.problem, tokens, standing.plan, neighbours)
-            waiting[tokens] = [plan for plan in plans if change_id(standing.plan, plan) not in standing.tried]
+            changes = _changes(self.target.problem, tokens, standing.plan, tuple(neighbours))
+            waiting[tokens] = [plan for plan, change in changes if change not in standing.tried]
             standing.finished = not waiting[tokens]
         return {tokens: plans for tokens, plans in waiting.items() if plans}
 
@@ -71,11 +73,11 @@ class Search:
 
     def _take_turn(self, tokens: int, plans: list[Plan], deadline: float) -> None:
         standing, before = self.standings.by_tokens[tokens], len(self.trials)
-        best = standing.plan
+        best, end = standing.plan, time.monotonic() + _TURN_SECONDS
         if not self.compiler.is_done(self.target, tokens, best):
             return
         for plan in [plan for plan in plans if self.compiler.is_done(self.target, tokens, plan)][:_TRIALS_A_TURN]:
-            if time.monotonic() >= deadline or standing.plan != best:
+            if time.monotonic() >= deadline:
                 break
             standing.microseconds = self.referee.hold(tokens, best)
             failure = self.compiler.failure(self.target, tokens, plan)
@@ -88,5 +90,12 @@ class Search:
                 standing.tried.add(change_id(plan, best))
                 standing.plan, standing.gain = plan, standing.gain * outcome.gain
                 standing.microseconds = self.referee.hold(tokens, plan)
+            if outcome.won or time.monotonic() >= end:
+                break
         if len(self.trials) > before:
             self.standings.save()
+
+
+@functools.lru_cache(maxsize=256)
+def _changes(problem: Problem, tokens: int, best: Plan, neighbours: tuple[Plan, ...]) -> list[tuple[Plan, str]]:
+    return [(plan, change_id(best, plan)) for plan in challengers(problem, tokens, best, neighbours)]

@@ -40,6 +40,7 @@ class Standings:
         # Larger batches follow the last winner, unless they had a plan of their own.
         self._beyond = [(most, None if plan == plan_at(MOST_TOKENS) else plan) for most, plan in rows]
         self._beyond = [row for row in self._beyond if row[0] > MOST_TOKENS]
+        self._saved_table: str | None = None
         if self.path.exists():
             self._resume()
 
@@ -50,12 +51,14 @@ class Standings:
         rows = [(tokens, each.plan) for tokens, each in self.by_tokens.items()]
         rows += [(most, plan or self.by_tokens[MOST_TOKENS].plan) for most, plan in self._beyond]
         merged = *(row for row, after in itertools.pairwise(rows) if row[1] != after[1]), rows[-1]
-        _replace(self.path, tables.format_table(merged))
+        if (table := tables.format_table(merged)) != self._saved_table:
+            _replace(self.path, table, durably=True)
+            self._saved_table = table
         progress = {
             tokens: {"gain": each.gain, "microseconds": each.microseconds, "tried": sorted(each.tried)}
             for tokens, each in self.by_tokens.items()
         }
-        _replace(self._progress, json.dumps({"setup": self._setup, "tokens": progress}))
+        _replace(self._progress, json.dumps({"setup": self._setup, "tokens": progress}), durably=False)
 
     def _resume(self) -> None:
         try:
@@ -71,14 +74,15 @@ class Standings:
             self.by_tokens[tokens] = Standing(self.by_tokens[tokens].plan, *progress[tokens])
 
 
-def _replace(path: Path, text: str) -> None:
-    """A server that starts meanwhile, or after a crash, finds the old file or the new one."""
+def _replace(path: Path, text: str, *, durably: bool) -> None:
+    """A reader finds the old file or the new one, even after a kill. `durably` extends that to a loss of power."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with partial.open("w") as file:
             file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
+            if durably:
+                file.flush()
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

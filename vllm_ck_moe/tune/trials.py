@@ -14,8 +14,9 @@ from ck_moe.rule_of_thumb import guess_plan
 from vllm_ck_moe.bench.results import one_line
 from vllm_ck_moe.bench.shapes import SKEWS
 from vllm_ck_moe.bench.target import Target
-from vllm_ck_moe.bench.timing import CapturedCalls, Layer, median_us
+from vllm_ck_moe.bench.timing import InPlaceCalls, Layer, median_us
 from vllm_ck_moe.tune.cost import estimate_us
+from vllm_ck_moe.tune.hashes import hash_kernels
 from vllm_ck_moe.tune.random_layer import Batch, RandomLayer
 
 # A plan serves all token counts down to half of its own, so it is also timed on a ragged one.
@@ -24,6 +25,7 @@ _GRAPH_US, _FEWEST_CALLS, _MOST_CALLS = 3000, 2, 24
 _SCREENING_ROUNDS = 2
 _LEAST_GAIN = 1.01  # over both routings
 _MOST_LOSS = 0.98  # on either
+_CLEAR_LOSS = 0.96  # on either, even in a rough timing
 _REPEATS = 8
 
 
@@ -33,16 +35,22 @@ class Outcome(NamedTuple):
     fault: str | None = None  # why it is dropped, whatever its speed
 
 
-class _Captured:
-    """One plan on each batch of a token count."""
+class _Contender:
+    """One plan on the batches of a token count. Each is captured and checked when it is first needed."""
 
-    def __init__(self, plan: Plan, graphs: list[CapturedCalls], outputs: list[torch.Tensor]) -> None:
-        self.plan, self.graphs, self._outputs = plan, graphs, outputs
-        self._first_outputs = [output.clone() for output in outputs]
+    def __init__(self, plan: Plan, workspace: torch.Tensor) -> None:
+        self.plan, self.workspace = plan, workspace
+        self.graphs: list[InPlaceCalls] = []
+        self.microseconds = math.nan  # with uniform routing
+        self._outputs: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def add(self, graph: InPlaceCalls, output: torch.Tensor) -> None:
+        self.graphs.append(graph)
+        self._outputs.append((output, output.clone()))
 
     def is_repeatable(self) -> bool:
         """A race shows in few of its runs."""
-        for graph, output, first in list(zip(self.graphs, self._outputs, self._first_outputs, strict=True)) * _REPEATS:
+        for graph, (output, first) in list(zip(self.graphs, self._outputs, strict=True)) * _REPEATS:
             graph.replay_us()
             if not torch.equal(output, first):
                 return False
@@ -51,60 +59,75 @@ class _Captured:
 
 class Trials:
     def __init__(self, target: Target, token_counts: Sequence[int], device: str = "cuda") -> None:
+        hash_kernels()
         torch.manual_seed(0)
         layer = RandomLayer(target, torch.device(device))
         kinds = [kind for tokens in token_counts for kind in _batch_kinds(target.problem, tokens)]
         batches = layer.batches(kinds)
         self._batches = {tokens: batches[2 * index : 2 * index + 2] for index, tokens in enumerate(token_counts)}
         self._target, self._routes, self._copies = target, (layer.routing, layer.expert_map), layer.cold_copies()
-        self._best: dict[int, _Captured] = {}
-        self._best_us: dict[int, float] = {}
+        self._best: dict[int, _Contender] = {}
+        del layer
+        torch.cuda.empty_cache()  # of the plain weights and the reference's temporaries
 
     def hold(self, tokens: int, plan: Plan) -> float:
         """Make `plan` the one to beat. Returns its microseconds with uniform routing."""
         if tokens not in self._best or self._best[tokens].plan != plan:
-            self._best[tokens] = self._capture(tokens, plan)
-            self._best_us[tokens] = median_us(self._best[tokens].graphs[:1])[0]
-        return self._best_us[tokens]
+            best = self._contender(tokens, plan)
+            for batch in self._batches[tokens]:
+                self._capture(best, batch)
+            best.microseconds = median_us(best.graphs[:1])[0]
+            self._best[tokens] = best
+        return self._best[tokens].microseconds
 
     def challenge(self, tokens: int, plan: Plan) -> Outcome:
+        """A winner becomes the one to beat."""
         try:
-            challenger = self._capture(tokens, plan)
+            return self._contest(tokens, self._contender(tokens, plan))
         except Exception as error:  # Triton's limits on threads and shared memory show only now.
             self._best[tokens].graphs[0].replay_us()  # raises if the plan has left the GPU unusable
             return Outcome(fault=one_line(error))
-        graphs = self._best[tokens].graphs + challenger.graphs
-        rounds = [[graph.replay_us() for graph in graphs] for _ in range(_SCREENING_ROUNDS)]
-        gain, wins = _judged(list(map(min, *rounds)))
-        if gain > math.sqrt(_LEAST_GAIN):
-            gain, wins = _judged(median_us(graphs))
-        if wins and not challenger.is_repeatable():
-            return Outcome(fault="its output changes from run to run")
+
+    def _contest(self, tokens: int, challenger: _Contender) -> Outcome:
+        best, gains = self._best[tokens], []
+        for batch, rival in zip(self._batches[tokens], best.graphs, strict=True):
+            gains.append(_rough_gain(rival, self._capture(challenger, batch)))
+            if gains[-1] < _CLEAR_LOSS:
+                break
+        gain = statistics.geometric_mean(gains)
+        if min(gains) < _CLEAR_LOSS or gain <= math.sqrt(_LEAST_GAIN):
+            return Outcome(gain)
+        times = median_us(best.graphs + challenger.graphs)
+        gain, wins = _judged(times)
+        if wins:
+            if not challenger.is_repeatable():
+                return Outcome(fault="its output changes from run to run")
+            self._best[tokens], challenger.microseconds = challenger, times[2]
         return Outcome(gain, wins)
 
-    def _capture(self, tokens: int, plan: Plan) -> _Captured:
-        """Raises ValueError if the output is wrong."""
-        batches = self._batches[tokens]
-        size = max(scratch_bytes(self._target.problem, len(batch.workload.x), plan) for batch in batches)
+    def _contender(self, tokens: int, plan: Plan) -> _Contender:
+        inputs = [batch.workload.x for batch in self._batches[tokens]]
+        size = max(scratch_bytes(self._target.problem, len(x), plan) for x in inputs)
         # NaN, or a plan that skips work could pass on what another left in this memory.
-        workspace = batches[0].workload.x.new_full((size,), 255, dtype=torch.uint8)
-        outputs = [torch.empty_like(batch.workload.x) for batch in batches]
-        graphs = [self._graph(plan, batch, workspace, out) for batch, out in zip(batches, outputs, strict=True)]
-        return _Captured(plan, graphs, outputs)
+        return _Contender(plan, inputs[0].new_full((size,), 255, dtype=torch.uint8))
 
-    def _graph(self, plan: Plan, batch: Batch, workspace: torch.Tensor, out: torch.Tensor) -> CapturedCalls:
-        on_input = self._target.weight_on_input
+    def _capture(self, contender: _Contender, batch: Batch) -> InPlaceCalls:
+        """Raises ValueError if the output is wrong."""
+        plan, workspace, out = contender.plan, contender.workspace, torch.empty_like(batch.workload.x)
+        # The calls must not refer to what holds their graph, or its memory would wait for the garbage collector.
+        routes, on_input = self._routes, self._target.weight_on_input
 
         def layer(experts: ck_moe.Experts) -> Layer:
             return lambda x, logits: ck_moe.fused_moe(
-                x, experts, logits, *self._routes, weight_on_input=on_input, out=out, workspace=workspace, plan=plan
+                x, experts, logits, *routes, weight_on_input=on_input, out=out, workspace=workspace, plan=plan
             )
 
-        graph = CapturedCalls(list(map(layer, self._copies)), batch.workload)
+        graph = InPlaceCalls(list(map(layer, self._copies)), batch.workload)
         if not graph.error.within(batch.bound(plan)):
             raise ValueError(
                 f"its output is off by {graph.error.overall:.2g}, and {graph.error.worst_row:.2g} in a row"
             )
+        contender.add(graph, out)
         return graph
 
 
@@ -113,6 +136,12 @@ def _batch_kinds(problem: ck_moe.Problem, tokens: int) -> list[tuple[int, float,
     fitting = round(_GRAPH_US / estimate_us(problem, tokens, guess_plan(problem, tokens)))
     calls = max(_FEWEST_CALLS, min(_MOST_CALLS, fitting))
     return [(tokens, SKEWS["uniform"], calls), (math.ceil(_SKEWED_SHARE * tokens), SKEWS["skewed"], calls)]
+
+
+def _rough_gain(best: InPlaceCalls, challenger: InPlaceCalls) -> float:
+    rounds = [(best.replay_us(), challenger.replay_us()) for _ in range(_SCREENING_ROUNDS)]
+    best_us, challenger_us = map(min, *rounds)
+    return best_us / challenger_us
 
 
 def _judged(times: list[float]) -> tuple[float, bool]:

@@ -1,7 +1,8 @@
 """An object in a process of its own, so that a call that hangs or kills the process costs only itself."""
 
 import contextlib
-import multiprocessing
+import gc
+import os
 import signal
 import threading
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from vllm_ck_moe.bench.results import one_line
+from vllm_ck_moe.tune import forks
 
 
 class Stopped(Exception):
@@ -16,8 +18,6 @@ class Stopped(Exception):
 
 
 class Worker:
-    """It starts at once, so that its imports overlap with the caller's work."""
-
     def __init__(self, make: Callable[..., Any]) -> None:
         self.calls = 0  # that this process has taken
         self._make = make
@@ -58,9 +58,9 @@ class Worker:
             self._stop()
 
     def _start(self) -> None:
-        context = multiprocessing.get_context("spawn")
+        context = forks.context()
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(self._make, theirs), daemon=True)
+        self._process = context.Process(target=_serve, args=(self._make, theirs, dict(os.environ)), daemon=True)
         self._process.start()
         theirs.close()
         self.calls = 0
@@ -72,7 +72,9 @@ class Worker:
         self._process.join()
 
 
-def _serve(make: Callable[..., Any], connection: Connection) -> None:
+def _serve(make: Callable[..., Any], connection: Connection, environment: dict[str, str]) -> None:
+    os.environ.update(environment)  # A fork has that of the time when its server started.
+    gc.freeze()  # or each full collection would walk, and so copy, all that torch has imported
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent reports it.
     served = None
     with contextlib.suppress(EOFError, ConnectionError):  # The parent was killed.
