@@ -34,7 +34,8 @@ def jobs_run(monkeypatch):
     def cell(job, routing, tokens):
         if tokens == 13:
             return Cell(job.name, routing, tokens, failure="wrong result")
-        return Cell(job.name, routing, tokens, job.format, 16.0 if tokens == 1 else 1.0, 8.0, 0.5, 0.02, 0.04)
+        host = {"ours_host_us": 10.0 * tokens, "stock_host_us": 60.0}
+        return Cell(job.name, routing, tokens, job.format, 16.0 if tokens == 1 else 1.0, 8.0, 0.5, 0.02, 0.04, **host)
 
     def run(jobs, most_at_once, timeout):
         seen.extend(jobs)
@@ -73,6 +74,19 @@ def test_json_holds_cells_memory_and_summary(jobs_run, tmp_path):
         summary = report["summary"][routing]
         assert summary["geometric_mean"] == pytest.approx(2)
         assert (summary["cells"], summary["worst"], summary["worst_tokens"]) == (2, 0.5, 1)
+
+
+def test_host_time_is_in_the_json_and_in_one_line(jobs_run, tmp_path):
+    result = bench("granite-1b", "--tokens", "1,4,13", "--output", tmp_path / "out.json")
+    report = json.loads((tmp_path / "out.json").read_text())
+    figures = [(cell["ours_host_us"], cell["stock_host_us"], cell["host_speedup"]) for cell in report["cells"]]
+    assert figures == [(10, 60, 6), (40, 60, 1.5), (None, None, None)]
+    assert report["host_summary"]["geometric_mean"] == pytest.approx(3)
+    assert "geometric mean 3.000x as fast as stock; worst 1.500x, granite-1b at 4 tokens\n" in result.stdout
+
+
+def test_with_no_timed_cell_there_is_no_host_summary(jobs_run):
+    assert json.loads(bench("granite-1b", "--tokens", 13, "--json").stdout)["host_summary"] is None
 
 
 def test_the_quantized_grid_is_summed_up_by_width(jobs_run, tmp_path):
@@ -115,7 +129,7 @@ def test_a_failed_cell_keeps_the_others_and_fails_the_command(jobs_run):
 def test_a_folder_name_is_not_read_as_markup(jobs_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model_folder(tmp_path / "[red]moe")
-    assert bench("[red]moe", "--tokens", 1).stdout.count("[red]moe") == 4
+    assert bench("[red]moe", "--tokens", 1).stdout.count("[red]moe") == 5
 
 
 @pytest.mark.parametrize(
@@ -185,4 +199,4 @@ def test_a_real_run(tmp_path):
     assert result.exit_code == 0, result.stderr
     cells = json.loads(result.stdout)["cells"]
     assert [cell["tokens"] for cell in cells] == [1, 300]
-    assert all(0 < cell["ours_error"] < 5e-3 and cell["speedup"] for cell in cells)
+    assert all(0 < cell["ours_error"] < 5e-3 and cell["speedup"] and cell["host_speedup"] for cell in cells)

@@ -3,11 +3,15 @@
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
+from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.forward_context import set_forward_context
 from vllm.v1.worker.workspace import lock_workspace
 
+from vllm_ck_moe.bench.host_time import median_host_us
 from vllm_ck_moe.bench.layers import VllmLayer, build_sides, vllm_context
 from vllm_ck_moe.bench.results import Cell, Side, one_line
 from vllm_ck_moe.bench.shapes import SKEWS, Job
@@ -16,11 +20,12 @@ from vllm_ck_moe.bench.workload import Workload, random_layer
 
 Sides = dict[str, list[VllmLayer]]
 Graphs = dict[str, CapturedCalls]
+HostTimer = Callable[[float], list[float]]  # the two sides' time on the GPU -> ours and stock's on the host
 
 
 def prepare(
     job: Job, folder: Path, device: torch.device, advance: Callable[[], None]
-) -> tuple[dict[str, Side], list[tuple[Cell, Graphs]]]:
+) -> tuple[dict[str, Side], list[tuple[Cell, Graphs, HostTimer]]]:
     """Capture and check every cell. `advance` is called after each has compiled."""
     with vllm_context(job, folder, device):
         sides, workloads = build(job, device)
@@ -53,7 +58,10 @@ def prepare(
                         captured[name] = CapturedCalls(copies, workload, pool)
             if not cell.failure:
                 cell.judge(ours=captured["ours"].error, stock=captured["stock"].error)
-        return costs, [(cell, captured) for (cell, _), captured in zip(cells, graphs, strict=True)]
+        return costs, [
+            (cell, captured, partial(time_host, get_current_vllm_config(), sides, workload))
+            for (cell, workload), captured in zip(cells, graphs, strict=True)
+        ]
 
 
 def build(job: Job, device: torch.device) -> tuple[Sides, list[Workload]]:
@@ -73,7 +81,16 @@ def _failing_alone(cell: Cell, side: str) -> Iterator[None]:
         cell.failure = cell.failure or f"{side} failed at {cell.tokens} tokens: {one_line(error)}"
 
 
-def timed(cell: Cell, graphs: Graphs) -> Cell:
+def time_host(config: VllmConfig, sides: Sides, workload: Workload, gpu_us: float) -> list[float]:
+    """An engine sets the forward context once for all its layers, so that is not timed."""
+    calls = [partial(sides[name][0].runner, workload.x, workload.logits[0]) for name in ("ours", "stock")]
+    with torch.inference_mode(), set_forward_context(None, config, num_tokens=len(workload.x)):
+        return median_host_us(calls, gpu_us)
+
+
+def timed(cell: Cell, graphs: Graphs, host_timer: HostTimer) -> Cell:
     if not cell.failure:
         cell.ours_us, cell.stock_us = median_us([graphs["ours"], graphs["stock"]])
+        cell.ours_host_us, cell.stock_host_us = host_timer(cell.ours_us + cell.stock_us)
+        torch.cuda.empty_cache()  # The next process to time needs room for its own eager calls.
     return cell

@@ -52,11 +52,17 @@ class Cell:
     floor_us: float | None = None
     ours_error: float | None = None
     stock_error: float | None = None
+    ours_host_us: float | None = None  # to enqueue one call outside a CUDA graph
+    stock_host_us: float | None = None
     failure: str | None = None
 
     @property
     def speedup(self) -> float | None:
         return self.stock_us / self.ours_us if self.stock_us and self.ours_us else None
+
+    @property
+    def host_speedup(self) -> float | None:
+        return self.stock_host_us / self.ours_host_us if self.stock_host_us and self.ours_host_us else None
 
     @property
     def error_ratio(self) -> float | None:
@@ -133,6 +139,25 @@ def summarize(cells: list[Cell]) -> dict[str, Summary]:
 
 
 @dataclass(frozen=True)
+class HostSummary:
+    """Speed-ups over stock in host time, for all timed cells."""
+
+    geometric_mean: float
+    worst: float
+    worst_shape: str
+    worst_tokens: int
+
+
+def summarize_host(cells: list[Cell]) -> HostSummary | None:
+    timed = [(cell.host_speedup, cell.shape, cell.tokens) for cell in cells if cell.host_speedup]
+    return HostSummary(geometric_mean(speedup for speedup, _, _ in timed), *min(timed)) if timed else None
+
+
+def _worst(summary: Summary | HostSummary) -> str:
+    return f"worst {summary.worst:.3f}x, {summary.worst_shape} at {summary.worst_tokens:,} tokens"
+
+
+@dataclass(frozen=True)
 class Report:
     environment: dict[str, str]
     shapes: list[ShapeResult]
@@ -158,8 +183,12 @@ class Report:
                 | {name: asdict(side) for name, side in shape.sides.items()}
                 for shape in self.shapes
             },
-            "cells": [asdict(cell) | {"speedup": cell.speedup, "error_ratio": cell.error_ratio} for cell in self.cells],
+            "cells": [
+                asdict(cell) | {name: getattr(cell, name) for name in ("speedup", "host_speedup", "error_ratio")}
+                for cell in self.cells
+            ],
             "summary": {group: asdict(summary) for group, summary in summarize(self.cells).items()},
+            "host_summary": asdict(host) if (host := summarize_host(self.cells)) else None,
         }
 
     def show(self, console: Console) -> None:
@@ -184,8 +213,11 @@ class Report:
             failed = f" ({summary.failed} more failed)" if summary.failed else ""
             line = (
                 f"{group}: geometric mean {summary.geometric_mean:.3f}x stock over {summary.cells} cells{failed}; "
-                f"worst {summary.worst:.3f}x, {summary.worst_shape} at {summary.worst_tokens:,} tokens"
+                f"{_worst(summary)}"
             )
             if summary.worst_error_ratio:
                 line += f"; error at most {summary.worst_error_ratio:.2f}x stock's"
             console.print(Text(line), soft_wrap=True)
+        if host := summarize_host(self.cells):
+            line = f"host time of an eager call: geometric mean {host.geometric_mean:.3f}x as fast as stock"
+            console.print(Text(f"{line}; {_worst(host)}"), soft_wrap=True)
