@@ -41,12 +41,14 @@ class Target:
 
     def routing_on(self, device: torch.device | str) -> ck_moe.Routing:
         bias = self.routing.bias
-        return replace(self.routing, bias=None if bias is None else torch.zeros_like(bias, device=device))
+        zeros = None if bias is None else torch.zeros(bias.shape, dtype=bias.dtype).to(device)
+        return replace(self.routing, bias=zeros)
 
     def expert_map(self, device: torch.device | str) -> torch.Tensor | None:
-        """That of the first rank."""
-        ids = torch.arange(self.problem.global_experts, dtype=torch.int32, device=device)
-        return None if len(ids) == self.problem.experts else ids.masked_fill(ids >= self.problem.experts, -1)
+        """That of the first rank. Made on the host, since arithmetic on meta tensors imports all of Dynamo."""
+        ids = torch.arange(self.problem.global_experts, dtype=torch.int32)
+        local = self.problem.experts
+        return None if len(ids) == local else ids.masked_fill(ids >= local, -1).to(device)
 
     def launches(self, tokens: int, plan: Plan | None = None) -> list[Launch]:
         """Those of one call."""
