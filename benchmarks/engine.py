@@ -1,23 +1,26 @@
-"""Stock vLLM beside the plugin through the whole engine: Qwen3-30B-A3B's architecture, dummy bf16 weights, one GPU.
+"""Stock vLLM beside the plugin in `vllm bench latency`: Qwen3-30B-A3B's architecture, dummy weights, one GPU.
 
 vLLM seeds its dummy weights and the prompts are seeded too, so the engines hold the same weights, except that packed
-experts are random 12-bit codes of the same size. The router's logits follow each token's random embedding, and replies
-are sampled, so tokens spread about evenly over the experts.
+experts are random 12-bit codes of the same size. The embeddings are enlarged so that the router's logits follow them,
+and replies are sampled, so tokens spread about evenly over the experts.
+
+Start-up excludes importing vLLM. The engines share compile caches, which start empty unless TRITON_CACHE_DIR and
+VLLM_CACHE_ROOT name others: what one engine has compiled, a later one finds.
 """
 
 import argparse
 import json
 import multiprocessing
 import os
-import random
-import signal
-import statistics
 import sys
 import tempfile
-import time
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+
+import torch
+from engine_side import Case, serve_orders
+
+from vllm_ck_moe.bench.timing import gpu_lock
 
 MODEL: dict[str, Any] = {
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -36,166 +39,148 @@ MODEL: dict[str, Any] = {
 }
 # VLLM_CK_MOE and VLLM_CK_MOE_PACK
 SIDES = {"stock": ("off", "0"), "ck-moe": ("require", "0"), "packed": ("require", "1")}
+LAYER_BYTES = {"16bit": 1.25e9, "fp8-block": 0.625e9}
 MEMORY_SHARE = 0.9
-DECODE_BATCHES, DECODE_STEPS = (1, 16, 64), 96
-PREFILL_BATCH, PREFILL_LENGTH = 16, 1024
-DECODE_REPEATS, PREFILL_REPEATS = 3, 9
+DECODE_BATCHES, DECODE_PROMPT, DECODE_STEPS, DECODE_REPEATS = (1, 16, 64), 4, 128, 3
+PREFILL = Case(batch=16, prompt=1024, steps=1, repeats=9)
 CACHE_BYTES_PER_LAYER = 64 << 20  # twice the prefill batch
 
 
-def engine_bytes(layers: int) -> float:
+def model_config(layers: int, format: str) -> dict[str, Any]:
+    config = MODEL | {"num_hidden_layers": layers}
+    if format == "fp8-block":
+        config["quantization_config"] = {
+            "quant_method": "fp8",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [128, 128],
+            "modules_to_not_convert": [f"model.layers.{layer}.mlp.gate" for layer in range(layers)],
+        }
+    return config
+
+
+def engine_bytes(layers: int, format: str) -> float:
     """Weights and KV cache, then embeddings, activations and graphs."""
-    return layers * (1.25e9 + CACHE_BYTES_PER_LAYER) + 7e9
+    return layers * (LAYER_BYTES[format] + CACHE_BYTES_PER_LAYER) + 7e9
 
 
-class WeightMemory:
-    """vLLM mixes this into its worker."""
-
-    model_runner: Any
-
-    def weight_bytes(self) -> int:
-        return int(self.model_runner.model_memory_usage)
-
-
-def start_llm(folder: str, cache_bytes: int | None, memory_share: float) -> Any:
-    from vllm import LLM
-
-    return LLM(
-        folder,
-        load_format="dummy",
-        skip_tokenizer_init=True,
-        attention_backend="TRITON_ATTN",
-        enable_prefix_caching=False,
-        max_model_len=2048,
-        max_num_seqs=max(DECODE_BATCHES),
-        max_num_batched_tokens=PREFILL_BATCH * PREFILL_LENGTH,
-        gpu_memory_utilization=memory_share,
-        kv_cache_memory_bytes=cache_bytes,
-        enable_extensible_kv_cache=False,
-        worker_extension_cls=f"{Path(__file__).stem}.WeightMemory",
-        compilation_config={"cudagraph_capture_sizes": list(DECODE_BATCHES)},
-    )
+def engine_options(folder: str, asked: argparse.Namespace, memory_share: float) -> list[str]:
+    options = [
+        f"--model={folder}",
+        "--load-format=dummy",
+        "--skip-tokenizer-init",
+        "--attention-backend=TRITON_ATTN",
+        "--no-enable-prefix-caching",
+        "--max-model-len=2048",
+        f"--max-num-seqs={max(PREFILL.batch, *asked.batches)}",
+        f"--max-num-batched-tokens={PREFILL.batch * PREFILL.prompt}",
+        f"--gpu-memory-utilization={memory_share}",
+        "--no-enable-extensible-kv-cache",
+        "--cudagraph-capture-sizes",
+        *map(str, sorted({DECODE_PROMPT, *asked.batches})),
+    ]
+    if asked.fixed_cache:
+        options.append(f"--kv-cache-memory-bytes={asked.layers * CACHE_BYTES_PER_LAYER}")
+    if asked.format == "fp8-block":
+        options.append("--linear-backend=cutlass")  # DeepGEMM would compile the attention's GEMMs for many batch sizes.
+    return options + asked.vllm_options
 
 
-def measure(llm: Any) -> dict[str, float]:
-    """Milliseconds, each the median of several runs after a short one that is not timed."""
-    from vllm import SamplingParams
-
-    rng = random.Random(0)
-
-    def seconds(batch: int, length: int, steps: int) -> float:
-        prompts = [{"prompt_token_ids": rng.sample(range(150_000), length)} for _ in range(batch)]
-        start = time.perf_counter()
-        llm.generate(prompts, SamplingParams(temperature=1, max_tokens=steps, ignore_eos=True), use_tqdm=False)
-        return time.perf_counter() - start
-
-    def step_ms(batch: int, length: int, steps: int, repeats: int) -> float:
-        seconds(batch, length, min(steps, 8))
-        return 1e3 * statistics.median(seconds(batch, length, steps) for _ in range(repeats)) / steps
-
-    times = {f"decode step, batch {batch}": step_ms(batch, 4, DECODE_STEPS, DECODE_REPEATS) for batch in DECODE_BATCHES}
-    prefill = step_ms(PREFILL_BATCH, PREFILL_LENGTH, 1, PREFILL_REPEATS)
-    return times | {f"prefill, {PREFILL_BATCH} x {PREFILL_LENGTH}": prefill}
-
-
-def memory(llm: Any) -> dict[str, float]:
-    return {
-        "weights, GiB": llm.collective_rpc("weight_bytes")[0] / 2**30,
-        "KV cache, 1,000 tokens": llm.llm_engine.vllm_config.cache_config.kv_cache_size_tokens / 1000,
+def cases(batches: list[int]) -> dict[str, Case]:
+    decode = {
+        f"decode step, batch {batch}": Case(batch, DECODE_PROMPT, DECODE_STEPS, DECODE_REPEATS) for batch in batches
     }
+    return decode | {f"prefill, {PREFILL.batch} x {PREFILL.prompt}": PREFILL}
 
 
-def serve_orders(side: str, orders: Connection) -> None:
-    """An engine's process: import at once, then start and measure when told to."""
-    os.environ["VLLM_CK_MOE"], os.environ["VLLM_CK_MOE_PACK"] = SIDES[side]
-    os.environ["VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS"] = "0"  # It would capture our few small graphs twice.
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to stdout, which is kept for the results
-    from vllm import LLM, envs  # noqa: F401
-    from vllm.plugins import load_general_plugins
-
-    load_general_plugins()
-    if "VLLM_CK_MOE" not in envs.environment_variables:
-        sys.exit("vLLM did not load the plugin: install this package, and leave VLLM_PLUGINS unset")
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the engine's own process is stopped too
-    llm = start_llm(*orders.recv())
-    try:
-        orders.send(memory(llm))
-        orders.recv()
-        orders.send(measure(llm))
-    finally:
-        llm.llm_engine.engine_core.shutdown()
-
-
-def compare(folder: str, layers: int, sides: list[str], fixed_cache: bool) -> dict[str, Any]:
+def compare(folder: str, sides: list[str], asked: argparse.Namespace) -> dict[str, Any]:
     # With one Triton cache, only the first engine spends its 50 s on vLLM's own kernels.
     os.environ.setdefault("TRITON_CACHE_DIR", str(Path(folder, "triton")))
+    os.environ.setdefault("VLLM_CACHE_ROOT", str(Path(folder, "vllm")))
+    os.environ["VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS"] = "0"  # It would capture our few small graphs twice.
     context = multiprocessing.get_context("spawn")
-    processes, pipes, times, sizes = {}, {}, {}, {}
+    processes, pipes, results = {}, {}, {}
     try:
         for name in sides:
             pipes[name], theirs = context.Pipe()
-            processes[name] = context.Process(target=serve_orders, args=(name, theirs))
+            variables = dict(zip(("VLLM_CK_MOE", "VLLM_CK_MOE_PACK"), SIDES[name], strict=True))
+            processes[name] = context.Process(
+                target=serve_orders, args=(variables, Path(folder, f"{name}.log"), theirs)
+            )
             processes[name].start()
             theirs.close()
 
-        import torch
-
         free, total = torch.cuda.mem_get_info()
-        needed = engine_bytes(layers)
+        needed = engine_bytes(asked.layers, asked.format)
         if needed > free:
-            sys.exit(f"{layers} layers need {needed / 1e9:.0f} GB, but the GPU has {free / 1e9:.0f} free; try --layers")
-        budget = (layers * CACHE_BYTES_PER_LAYER, needed / total) if fixed_cache else (None, MEMORY_SHARE)
+            sys.exit(f"an engine needs {needed / 1e9:.0f} GB, but the GPU has {free / 1e9:.0f} free; try --layers")
+        options = engine_options(folder, asked, needed / total if asked.fixed_cache else MEMORY_SHARE)
         order = sides[::-1]  # Ours go first, so that a fault shows early.
-        for group in [order] if fixed_cache and len(sides) * needed <= free else [[name] for name in order]:
-            for name in group:
-                pipes[name].send((folder, *budget))
-            for name in group:
-                sizes[name] = pipes[name].recv()
-            for name in group:
-                pipes[name].send("measure")
-                times[name] = pipes[name].recv()
-                print(f"{name}: {json.dumps(times[name] | sizes[name])}", file=sys.stderr, flush=True)
-                processes[name].join(60)
+        for group in [order] if asked.fixed_cache and len(sides) * needed <= free else [[name] for name in order]:
+            print(f"starting {' and '.join(group)}: {' '.join(options)}", file=sys.stderr, flush=True)
+            # The locks are taken here, as an engine's forked process would never let go of one.
+            with gpu_lock(exclusive=False):
+                for name in group:
+                    pipes[name].send(options)
+                for name in group:
+                    pipes[name].recv()
+            with gpu_lock(exclusive=True):
+                for name in group:
+                    pipes[name].send(cases(asked.batches))
+                    results[name] = pipes[name].recv()
+                    print(f"{name}: {json.dumps(results[name])}", file=sys.stderr, flush=True)
+                    processes[name].join(60)
     except (EOFError, ConnectionError):
         sys.exit("an engine stopped early; its log is above")
     finally:
         for process in processes.values():
             process.terminate()
-    return {"gpu": torch.cuda.get_device_name(), "layers": layers, "ms": times, "memory": sizes}
+    setup = {"gpu": torch.cuda.get_device_name(), "layers": asked.layers, "format": asked.format, "options": options}
+    return setup | {"sides": {name: results[name] for name in sides}}
 
 
-def show(result: dict[str, Any], sides: list[str]) -> None:
+def show(result: dict[str, Any]) -> None:
     """Each side's figure, then how many times as fast as the first side each other is."""
+    sides = result["sides"]
     base, *others = sides
-    print(f"Qwen3-30B-A3B, {result['layers']} layers, dummy bf16 weights, {result['gpu']}")
+    print(f"Qwen3-30B-A3B, {result['layers']} layers, dummy {result['format']} weights, {result['gpu']}")
     print(f"{'':28}", *(f"{name:>10}" for name in sides), *(f"{f'{name} speed-up':>16}" for name in others))
-    for case, base_ms in result["ms"][base].items():
-        ms = [result["ms"][name][case] for name in sides]
+    for case, base_ms in sides[base]["ms"].items():
+        ms = [side["ms"][case] for side in sides.values()]
         print(
             f"{f'{case}, ms':28}", *(f"{each:10.2f}" for each in ms), *(f"{base_ms / each:15.2f}x" for each in ms[1:])
         )
-    for size in result["memory"][base]:
-        print(f"{size:28}", *(f"{result['memory'][name][size]:10.2f}" for name in sides))
+    for fact in sides[base]["facts"]:
+        print(f"{fact:28}", *(f"{side['facts'][fact]:10.2f}" for side in sides.values()))
+    for name, side in sides.items():
+        for line in side["log"]:
+            print(f"{name} logged: {line}")
     print(json.dumps(result))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=48)
-    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES, help="packed is ck-moe with 12-bit experts")
+    parser.add_argument("--format", choices=LAYER_BYTES, default="16bit")
+    parser.add_argument("--sides", nargs="+", choices=SIDES, help="packed is ck-moe with 16bit experts in 12 bits")
+    parser.add_argument("--batches", nargs="+", type=int, default=DECODE_BATCHES, help="to decode at")
     parser.add_argument(
         "--fixed-cache",
         action="store_true",
         help=f"a small KV cache, in place of what is left of {MEMORY_SHARE} of the GPU; "
-        "with few layers, the engines then start together",
+        "the engines then start together if they fit",
     )
-    options = parser.parse_args()
-    if options.layers < 1:
-        parser.error("--layers must be at least 1")
-    sides = [name for name in SIDES if name in options.sides]
+    parser.add_argument("vllm_options", nargs="*", help="after --: more engine options for vllm bench latency")
+    asked = parser.parse_args()
+    if min(asked.layers, *asked.batches) < 1:
+        parser.error("--layers and --batches must be at least 1")
+    possible = [name for name in SIDES if name != "packed" or asked.format == "16bit"]
+    if not set(asked.sides or possible) <= set(possible):
+        parser.error("only --format 16bit can be packed")
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a GPU")
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(MODEL | {"num_hidden_layers": options.layers}))
-        show(compare(folder, options.layers, sides, options.fixed_cache), sides)
+        Path(folder, "config.json").write_text(json.dumps(model_config(asked.layers, asked.format)))
+        show(compare(folder, [name for name in possible if name in (asked.sides or possible)], asked))
 
 
 if __name__ == "__main__":
