@@ -11,10 +11,11 @@ from ck_moe.epilogues import LayerRule
 from ck_moe.grouped import Rows, run_grouped
 from ck_moe.one_kernel import run_one_kernel
 from ck_moe.packed import PackedLayout
-from ck_moe.plans import GroupedPlan, OneKernelPlan, Plan, Problem
+from ck_moe.plans import GroupedPlan, OneKernelPlan, Plan, Problem, VectorPlan, routes_inside
 from ck_moe.routing import RoutingCall, RoutingRule
 from ck_moe.scratch import Scratch
 from ck_moe.sort import InputsToQuantize, SortBuffers, sort_into
+from ck_moe.vector import run_vectors
 from ck_moe.weights import Experts, Matrices, layouts
 
 
@@ -41,7 +42,7 @@ class Routes(NamedTuple):
 class _Buffers(NamedTuple):
     weights: torch.Tensor  # [T, top_k]
     ids: torch.Tensor
-    parts: torch.Tensor  # [T, top_k, slices, H]
+    parts: torch.Tensor  # [T, top_k, slices, H]; for a VectorPlan, the activations [T, top_k, I]
     sort: SortBuffers | None = None
     activated: Rows | None = None  # [T * top_k, padded I], in sorted order
     inputs: Rows | None = None  # x, when it is quantized
@@ -50,6 +51,8 @@ class _Buffers(NamedTuple):
     def take(cls, scratch: Scratch, problem: Problem, tokens: int, plan: Plan) -> "_Buffers":
         top_k, dtype = problem.top_k, problem.dtype
         routes = scratch.take(torch.float32, tokens, top_k), scratch.take(torch.int32, tokens, top_k)
+        if isinstance(plan, VectorPlan):
+            return cls(*routes, scratch.take(dtype, tokens, top_k, problem.intermediate))
         if isinstance(plan, OneKernelPlan):
             slices = triton.cdiv(problem.intermediate, plan.slice)
             # A whole expert's output may be rounded, as vLLM does; pieces of its sum may not.
@@ -106,10 +109,13 @@ def launch_layer(
     if rule is not None:
         assert routes.logits is not None
         routing = RoutingCall(routes.logits, routes.bias, routes.padding, rule)
-        if not isinstance(plan, OneKernelPlan) or len(x) > plan.routed_tokens:
+        if not routes_inside(plan, len(x)):
             routing.run(weights, ids)
             routing = None
 
+    if isinstance(plan, VectorPlan):
+        run_vectors(x, experts, (weights, ids, expert_map), routing, buffers.parts, out, layer, plan)
+        return
     if isinstance(plan, OneKernelPlan):
         run_one_kernel(x, experts, weights, ids, expert_map, routing, buffers.parts, layer, plan)
         shuffled = plan.pipeline == "hopper" and problem.scheme is None

@@ -46,6 +46,15 @@ def _scaled(partial: gl.tensor, scales: gl.tensor, ROWS: gl.constexpr) -> gl.ten
 
 
 @gluon.jit
+def _piece(words: gl.tensor, INDEX: gl.constexpr, PIECES: gl.constexpr) -> gl.tensor:
+    """One of 1, 2 or 4 along the depth. Registers cannot be indexed, so keep one half, and again."""
+    for level in gl.static_range(PIECES // 2):
+        halves = words.reshape(words.shape[0], 2, words.numel // (2 * words.shape[0])).permute(0, 2, 1)
+        words = gl.split(halves)[2 * INDEX // (PIECES >> level) % 2]
+    return words
+
+
+@gluon.jit
 def multiply_decoded(
     product: gl.tensor,
     word_blocks: gl.shared_memory_descriptor,
@@ -53,6 +62,7 @@ def multiply_decoded(
     index: gl.tensor,
     token_block: gl.shared_memory_descriptor,
     W: gl.constexpr,
+    PIECES: gl.constexpr = 1,
 ) -> gl.tensor:
     """Add the weights at `index` times `token_block` [tokens, depth]."""
     MMA: gl.constexpr = product.type.layout
@@ -77,24 +87,30 @@ def multiply_decoded(
         planes += (words.reshape(ROWS, GROUPS, WORDS // GROUPS),)
     scale_block = block_at(scale_blocks, index)
     scales = scale_block.load(scales_layout(MMA, ROWS, DEPTH, CHUNKS, scale_block.type.shape))
+    by_row = None
     if SCALED:
         by_row = scales.reshape(GROUPS, ROWS).permute(1, 0)
-        by_row = gl.convert_layout(by_row, gl.SliceLayout(2, planes[0].type.layout), assert_trivial=True)
-        tile = decode_tile(planes, by_row[:, :, None], W)
-    else:
-        tile = decode_tile(planes, None, W)
+        by_row = gl.convert_layout(by_row, gl.SliceLayout(2, planes[0].type.layout), assert_trivial=True)[:, :, None]
 
     start = product if SCALED else gl.zeros(product.shape, gl.float32, MMA)
     if SYNC:
-        tile = tile.reshape(ROWS, CHUNKS, DEPTH // CHUNKS).permute(1, 0, 2)
+        tile = decode_tile(planes, by_row, W).reshape(ROWS, CHUNKS, DEPTH // CHUNKS).permute(1, 0, 2)
         tile = gl.convert_layout(tile, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
         tokens = token_block.load(tokens_layout(MMA, CHUNKS, token_block.type.shape))
         tokens = tokens.reshape(TOKENS, CHUNKS, DEPTH // CHUNKS).permute(1, 2, 0)
         tokens = gl.convert_layout(tokens, gl.DotOperandLayout(1, MMA, 2), assert_trivial=True)
         result = hopper.mma_v2(tile, tokens, start)
     else:
-        tile = gl.convert_layout(tile, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
-        running = hopper.warpgroup_mma(tile, token_block.permute((1, 0)), start, use_acc=SCALED, is_async=True)
+        running = hopper.warpgroup_mma_init(start)
+        for piece in gl.static_range(PIECES):  # Each is decoded under the MMA of the one before.
+            words_here: gl.tuple = ()
+            for plane in gl.static_range(W.planes):
+                words_here += (_piece(planes[plane], piece, PIECES),)
+            scales_here = _piece(gl.broadcast(by_row, planes[0])[0], piece, PIECES) if SCALED else None
+            tile = decode_tile(words_here, scales_here, W)
+            tile = gl.convert_layout(tile, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
+            tokens = token_block.slice(piece * DEPTH // PIECES, DEPTH // PIECES, 1).permute((1, 0))
+            running = hopper.warpgroup_mma(tile, tokens, running, use_acc=SCALED or piece > 0, is_async=True)
         # Nothing stays in flight: ptxas would reuse the operand's registers too early.
         result = hopper.warpgroup_mma_wait(0, (running,))
     return result if SCALED else product + _scaled(result, scales, ROWS)

@@ -35,48 +35,36 @@ def prefetch_bias(bias: tl.tensor, expert: tl.tensor, wanted: tl.tensor, W: tl.c
 
 
 @triton.jit
-def _bias(
-    bias: tl.tensor, expert: tl.tensor, outputs: tl.tensor, wanted: tl.tensor, W: tl.constexpr, HALF: tl.constexpr
-) -> tl.tensor:
-    return widen(tl.load(bias + (expert * W.halves + HALF) * W.rows + outputs, (outputs < W.rows) & wanted, 0.0))
+def load_biases(bias: tl.tensor, expert: tl.tensor, outputs: tl.tensor, wanted: tl.tensor, W: tl.constexpr) -> tl.tuple:
+    """One for each half, or none. A kernel with registers to spare asks before it multiplies."""
+    biases: tl.tuple = ()
+    if bias is not None:
+        for half in tl.static_range(W.halves):
+            biases += (tl.load(bias + (expert * W.halves + half) * W.rows + outputs, (outputs < W.rows) & wanted, 0.0),)
+    return biases
 
 
 @triton.jit
 def finish_up(
-    gate: tl.tensor,
-    up: tl.tensor,
-    routing_weight: tl.tensor,
-    bias: tl.tensor,
-    expert: tl.tensor,
-    outputs: tl.tensor,
-    W: tl.constexpr,
-    LAYER: tl.constexpr,
+    gate: tl.tensor, up: tl.tensor, routing_weight: tl.tensor, biases: tl.tuple, W: tl.constexpr, LAYER: tl.constexpr
 ) -> tl.tensor:
     gate, up = gate * W.gain, up * W.gain
     if LAYER.weight_on_input:
         gate *= routing_weight
         up *= routing_weight
-    if bias is not None:
-        gate += _bias(bias, expert, outputs, True, W, 0)
-        if W.gated:
-            up += _bias(bias, expert, outputs, True, W, 1)
+    if len(biases) > 0:
+        gate += widen(biases[0])
+        up += widen(biases[W.halves - 1])
     return activate(gate, up, LAYER.activation)
 
 
 @triton.jit
 def finish_down(
-    product: tl.tensor,
-    routing_weight: tl.tensor,
-    bias: tl.tensor,
-    adds_bias: tl.tensor,
-    expert: tl.tensor,
-    outputs: tl.tensor,
-    W: tl.constexpr,
-    LAYER: tl.constexpr,
+    product: tl.tensor, routing_weight: tl.tensor, biases: tl.tuple, W: tl.constexpr, LAYER: tl.constexpr
 ) -> tl.tensor:
     product *= W.gain
-    if bias is not None:
-        product += _bias(bias, expert, outputs, adds_bias, W, 0)
+    if len(biases) > 0:
+        product += widen(biases[0])
     return product if LAYER.weight_on_input else product * routing_weight
 
 

@@ -8,10 +8,19 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from ck_moe.fragments import rows_layout
-from ck_moe.hopper import block_at, block_bytes, finish_reads, load_scales, load_weights, sync_warps
+from ck_moe.hopper import (
+    block_at,
+    block_bytes,
+    copy_block,
+    copy_cells,
+    finish_reads,
+    load_scales,
+    load_weights,
+    sync_warps,
+)
 from ck_moe.layout import expert_matrix, prefetch_rows
 from ck_moe.primitives import below, wait_for_inputs
 from ck_moe.tile_walk import load_work
@@ -139,7 +148,8 @@ def feed(
     token = gl.arange(0, GEMM.tile, SCALAR)
     stage, phase = 0, 1
     tile_count = gl.load(live_tiles)
-    work = load_work(tiles, tile_count, gl.program_id(0), W, PLAN)
+    claim = gl.program_id(0)
+    work = load_work(tiles, tile_count, claim, W, PLAN)
     if not GEMM.is_up and not GEMM.flat:  # up lets it start once the sort is done, so only its input needs the wait
         prefetch_rows(
             expert_matrix(sources.weights, work[0], W), work[3] * PLAN.rows, work[2] > 0, W, PLAN.rows, PLAN.prefetch
@@ -148,6 +158,9 @@ def feed(
     while work[2] > 0:
         expert, start, count, block = work
         both = count > TOKENS
+        if PLAN.in_turn:
+            claim += gl.num_programs(0)
+            work = load_work(tiles, tile_count, claim, W, PLAN)
         if GATHERS:
             first = inputs + _input_rows(sources, start, count, line, GEMM) * GEMM.input_width + across
             if TOKEN_PIECES == 2:
@@ -173,23 +186,21 @@ def feed(
             tokens = ring.tokens.index(TOKEN_PIECES * stage)
             if GATHERS:
                 inside = below(k + across, GEMM.input_width, PLAN.depth)
-                async_copy.async_copy_global_to_shared(tokens, first + k, inside & (line < count))
+                copy_cells(tokens, first + k, inside & (line < count))
                 if TOKEN_PIECES == 2:
                     if both:
                         rest = ring.tokens.index(2 * stage + 1)
-                        async_copy.async_copy_global_to_shared(rest, second + k, inside & (line + TOKENS < count))
+                        copy_cells(rest, second + k, inside & (line + TOKENS < count))
             else:
                 rest = ring.tokens.index(2 * stage + 1)
-                tma.async_copy_global_to_shared(inputs, [start, k], arrived, tokens)
-                tma.async_copy_global_to_shared(inputs, [start + TOKENS, k], arrived, rest, pred=both)
+                copy_block(inputs, [start, k], arrived, tokens)
+                copy_block(inputs, [start + TOKENS, k], arrived, rest, pred=both)
             if sources.input_scales is not None:
-                async_copy.async_copy_global_to_shared(
-                    ring.token_scales.index(stage), token_scales + k // W.panel, token < count
-                )
+                copy_cells(ring.token_scales.index(stage), token_scales + k // W.panel, token < count)
             if GATHERS or GEMM.quantized:
                 async_copy.mbarrier_arrive(arrived, increment_count=False)
             stage, phase = advance(stage, phase, PLAN.stages)
-            if k == CLAIM_AT:
+            if not PLAN.in_turn and k == CLAIM_AT:
                 claim = gl.num_programs(0) + gl.atomic_add(claimed, 1, sem="relaxed")
                 work = load_work(tiles, tile_count, claim, W, PLAN)
     mbarrier.wait(freed.index(stage), phase)

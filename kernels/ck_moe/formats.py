@@ -3,19 +3,35 @@
 A word holds pairs of codes: 8-bit ones in neighbouring bytes, 4-bit ones at the same place in each half of the word.
 12-bit codes take a word from each of three planes. 8-bit weights decode exactly, and their scales multiply the
 products. The others take their scale as they decode.
+
+With 4 bits a multiprocessor decodes little faster than memory delivers, so each instruction counts.
 """
 
+import functools
 from typing import Any, ClassVar
 
 import torch
 import triton
 import triton.language as tl
 
-from ck_moe.pairs import extend_bytes, minus, offset_integers, power_of_two, times, twice, zip_bytes
+from ck_moe.pairs import (
+    extend_bytes,
+    minus,
+    offset_integers,
+    power_of_two,
+    rotate_left,
+    times,
+    times_plus,
+    twice,
+    zip_bytes,
+)
 from ck_moe.twelve_bit import LARGEST_SHIFT
 
-# mxfp4 decodes to weights this many powers of two too small, so that one bf16 can hold a scale and the change of bias.
-_MX_HEADROOM = tl.constexpr(32)
+# In bf16, 4-bit codes are read as tiny floats, and decode to weights this many powers of two too small. One bf16 can
+# then hold both a scale and the rest of the correction.
+_HEADROOM = tl.constexpr(32)
+# Where the bits of each pair's first e2m1 code lie in a word, lowest first. The second's are 16 further round it.
+_MX_PLACES = ((6, 7, 8, 15), (0, 1, 2, 9), (10, 11, 12, 19), (4, 5, 14, 13))
 
 
 @triton.jit
@@ -34,26 +50,42 @@ def _decode_int8(word: tl.tensor, scale: tl.tensor, PAIR: tl.constexpr, DTYPE: t
 
 @triton.jit
 def _decode_int4(word: tl.tensor, scale: tl.tensor, PAIR: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """(code - zero) * scale, rounded once."""
+    factor = scale.to(tl.uint16).to(tl.int32) * 0x10001
     if scale.dtype == tl.int32:
         zero = offset_integers((scale >> 16) * 0x10001, 31, DTYPE)
     else:
         zero = twice(power_of_two(DTYPE.fp_mantissa_width, DTYPE) + 8)
-    codes = offset_integers(word >> 4 * PAIR, 15, DTYPE)
-    return times(minus(codes, zero, DTYPE), scale.to(tl.uint16).to(tl.int32) * 0x10001, DTYPE)
+    if tl.float16 == DTYPE:
+        weights = times(minus(offset_integers(word >> 4 * PAIR, 15, DTYPE), zero, DTYPE), factor, DTYPE)
+    else:
+        # A low byte reads as its value / 2**133, so one shift serves two pairs.
+        codes = word >> PAIR // 2 * 8 & twice(15 << PAIR % 2 * 4)
+        UNIT: tl.constexpr = twice(power_of_two(133 - PAIR % 2 * 4 - _HEADROOM, DTYPE))
+        if scale.dtype == tl.int32:
+            minus_zero = minus(twice(power_of_two(DTYPE.fp_mantissa_width, DTYPE)), zero, DTYPE)
+            offset = times(minus_zero, twice(power_of_two(-_HEADROOM, DTYPE)), DTYPE)
+            weights = times(times_plus(codes, UNIT, offset, DTYPE), factor, DTYPE)
+        else:  # eight times the scale is exact
+            offset = times(factor, twice(0x8000 | power_of_two(3 - _HEADROOM, DTYPE)), DTYPE)
+            weights = times_plus(codes, times(factor, UNIT, DTYPE), offset, DTYPE)
+    return weights
 
 
 @triton.jit
 def _decode_mxfp4(word: tl.tensor, scale: tl.tensor, PAIR: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """One multiplication copies a code twice: for its sign, and for the rest. Those fields read as code / 2**126."""
-    LOW: tl.constexpr = PAIR % 2 * 4
-    fields = (word >> PAIR // 2 * 8 & twice(15 << LOW)) * (0x1040 >> LOW) & twice(0x81C0)
-    return times(fields, (scale.to(tl.int32) + 126 - _MX_HEADROOM) * twice(1 << 7), DTYPE)
+    """Bring a pair's bits from `_MX_PLACES` to those of the first, where they read as code / 2**126."""
+    if PAIR == 3:
+        fields = word << 2 & twice(0x80C0) | word >> 6 & twice(0x0100)
+    else:
+        fields = (word if PAIR == 0 else word << 6 if PAIR == 1 else rotate_left(word, 28)) & twice(0x81C0)
+    return times(fields, (scale.to(tl.int32) + 126 - _HEADROOM) * twice(1 << 7), DTYPE)
 
 
 @triton.jit
 def _decode_bf12(words: tl.tuple, shift: tl.tensor, PAIR: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """Two words hold eight low bytes. The third holds four high bytes, and in their unused bits four more, rotated."""
-    high = words[2] << 4 | words[2] >> 28 & 15 if PAIR >= 2 else words[2]
+    high = rotate_left(words[2], 4) if PAIR >= 2 else words[2]
     divided = zip_bytes(words[PAIR // 2], high & twice(0x8787), PAIR % 2)
     # Two steps, as bf16 does not hold every 2**shift. Scaling here keeps the sums in the range of plain weights'.
     first = shift.to(tl.int32) // 2
@@ -76,6 +108,23 @@ def _zip_nibbles(words: torch.Tensor) -> torch.Tensor:
     return _swap_bits(_swap_bits(words, 0xFF00, 8), 0x00F000F0, 4)
 
 
+@functools.cache
+def _byte_tables(places: tuple[int, ...]) -> torch.Tensor:
+    """For each of a word's bytes and each of its values, its bits in their new places."""
+    rows = [
+        sum(1 << places[8 * byte + bit] for bit in range(8) if value >> bit & 1)
+        for byte in range(4)
+        for value in range(256)
+    ]
+    return torch.tensor(rows, device="cpu").int().view(4, 256)
+
+
+def _move_bits(words: torch.Tensor, places: tuple[int, ...]) -> torch.Tensor:
+    """Bit i of each word goes to places[i]."""
+    tables = _byte_tables(places).to(words.device)
+    return functools.reduce(torch.bitwise_or, (table[words >> 8 * byte & 255] for byte, table in enumerate(tables)))
+
+
 def _roll_exponents(words: torch.Tensor, step: int) -> torch.Tensor:
     """Move bits 4 to 6 of each byte `step` bytes round its word."""
     octets = words.unsqueeze(-1).view(torch.uint8)
@@ -93,8 +142,11 @@ class Format:
     dtypes: ClassVar[tuple[torch.dtype, ...]] = (torch.bfloat16, torch.float16)  # of the activations
     takes_zero_points: ClassVar[bool] = False
     takes_smoothing: ClassVar[bool] = False
-    gain: ClassVar[float] = 1.0  # what the finished products are still to be multiplied by
     largest_scale: ClassVar[int | None] = None
+
+    def gain(self, dtype: torch.dtype) -> float:
+        """What the finished products are still to be multiplied by."""
+        return 1.0
 
     def to_words(self, lines: torch.Tensor) -> torch.Tensor:
         """From the bytes of eight rows of a panel, along the last axis, to the words that `decode` reads."""
@@ -127,11 +179,8 @@ class Int8(Format):
 class _FourBit(Format):
     bits, values_dtype = 4, torch.uint8
 
-    def to_words(self, lines: torch.Tensor) -> torch.Tensor:
-        return _unzip_nibbles(lines.view(torch.int32))
-
-    def from_words(self, words: torch.Tensor) -> torch.Tensor:
-        return _zip_nibbles(words).view(torch.uint8)
+    def gain(self, dtype: torch.dtype) -> float:
+        return 2.0**_HEADROOM.value if dtype == torch.bfloat16 else 1.0
 
 
 class _ExponentScales(Format):
@@ -150,6 +199,13 @@ class Int4(_FourBit):
     """A scale is stored as its bits. A zero point goes above them, so that one load brings both."""
 
     decode, groups, takes_zero_points = _decode_int4, (32, 64, 128), True
+    largest_scale = 2 ** (_HEADROOM.value - 6)
+
+    def to_words(self, lines: torch.Tensor) -> torch.Tensor:
+        return _unzip_nibbles(lines.view(torch.int32))
+
+    def from_words(self, words: torch.Tensor) -> torch.Tensor:
+        return _zip_nibbles(words).view(torch.uint8)
 
     def given_scales(self, dtype: torch.dtype) -> tuple[torch.dtype, ...]:
         return (dtype,)
@@ -166,8 +222,14 @@ class Int4(_FourBit):
 
 
 class Mxfp4(_FourBit, _ExponentScales):
-    decode, groups = _decode_mxfp4, (32,)
-    gain, largest_scale = 2.0**_MX_HEADROOM.value, 128 + _MX_HEADROOM.value
+    decode, groups, largest_scale = _decode_mxfp4, (32,), 128 + _HEADROOM.value
+    _places = tuple((place + half) % 32 for pair in _MX_PLACES for half in (0, 16) for place in pair)
+
+    def to_words(self, lines: torch.Tensor) -> torch.Tensor:
+        return _move_bits(lines.view(torch.int32), self._places)
+
+    def from_words(self, words: torch.Tensor) -> torch.Tensor:
+        return _move_bits(words, tuple(map(self._places.index, range(32)))).view(torch.uint8)
 
 
 class Bf12(_ExponentScales):

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ck_moe.launch import FLOATS, dense, dense_or_none, describe, launch
+from ck_moe.launch import FLOATS, dense, dense_or_none, describe, keeping_loads_in_flight, launch
 from ck_moe.moe import check_devices
 from ck_moe.primitives import below, narrow, prefetch, start_next_kernel, wait_for_inputs, widen
 from ck_moe.replay import run_chain
@@ -69,9 +69,7 @@ def _launch_gate(
     tokens, experts = logits.shape
     grid = triton.cdiv(experts, plan.experts), triton.cdiv(tokens, plan.tokens)
     sizes = tokens, experts, x.shape[1], plan.tokens, plan.experts, 32 * plan.warps
-    # Left to itself, ptxas saves registers by keeping few loads in flight.
-    options = {"num_warps": plan.warps, "maxnreg": min(255, 2048 // plan.warps)}
-    launch(_gate_kernel, grid, x.device, x, weight, bias, logits, *sizes, **options)
+    launch(_gate_kernel, grid, x.device, x, weight, bias, logits, *sizes, **keeping_loads_in_flight(plan.warps))
 
 
 @triton.jit(do_not_specialize=["tokens"])

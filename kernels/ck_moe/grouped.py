@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ck_moe import grouped_hopper
-from ck_moe.epilogues import LayerRule, finish_down, finish_up, load_routing_weights, store_results
+from ck_moe.epilogues import LayerRule, finish_down, finish_up, load_biases, load_routing_weights, store_results
 from ck_moe.gemm_rule import GemmRule
 from ck_moe.launch import describe, launch
 from ck_moe.layout import swap_digits
@@ -114,12 +114,13 @@ def _grouped_kernel(
             )  # fmt: skip
 
         outputs = block * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
+        biases = load_biases(bias, expert, outputs, True, W)
         if GEMM.is_up:
             gate, up = gate_and_up(product, W)
-            result = finish_up(gate, up, routing_weight, bias, expert, outputs, W, LAYER)
+            result = finish_up(gate, up, routing_weight, biases, W, LAYER)
             result = smooth(result, out_smoothing, expert, outputs, W.rows)
         else:
-            result = finish_down(product, routing_weight, bias, True, expert, outputs, W, LAYER)
+            result = finish_down(product, routing_weight, biases, W, LAYER)
         if out_scales is not None:
             codes, scale = quantize(result.T, out.dtype.element_ty, GEMM.output_panel)
             store_scales(out_scales, scale, target[:, None], live[:, None], block, tl.arange(0, scale.shape[1]), GEMM)

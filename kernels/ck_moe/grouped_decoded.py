@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from ck_moe.decoding_hopper import multiply_decoded, sync_product
-from ck_moe.epilogues import finish_down, finish_up, load_routing_weights
+from ck_moe.epilogues import finish_down, finish_up, load_biases, load_routing_weights
 from ck_moe.feeder import Ring, advance, arrive_for_racecheck, await_stage, await_work, release_previous
 from ck_moe.fragments import rows_layout
 from ck_moe.grouped_output import Targets, output_rows, store_rows
@@ -43,26 +43,28 @@ def _multiply_tile(
         product = sync_product(ROWS, PLAN.depth, TOKENS, 4, W)
     else:
         product = gl.zeros((ROWS, TOKENS), gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TOKENS, 16]))
+    RESULTS: gl.constexpr = gate_and_up(gl.sum(product, 0) if SYNC else product, W)[0].type.layout
+    first = (2 * block + HALF) * OUTPUTS
+    outputs = first + gl.arange(0, OUTPUTS, gl.SliceLayout(1, RESULTS))[:, None]
+    biases = load_biases(targets.bias, expert, outputs, True, W)
     for _ in range(0, W.depth, PLAN.depth):
         await_stage(ring, stage, phase)
         if not SYNC:
             hopper.fence_async_shared()  # cp.async writes are not ordered with wgmma's reads
         mine, tokens = 2 * stage + HALF, ring.tokens.index(stage).slice(0, TOKENS)
-        product = multiply_decoded(product, ring.weights, ring.weight_scales, mine, tokens, W)
+        product = multiply_decoded(product, ring.weights, ring.weight_scales, mine, tokens, W, PLAN.pieces)
         if SYNC:
             arrive_for_racecheck(ring.freed.index(stage))
         stage, phase = advance(stage, phase, PLAN.stages)
         release_previous(ring, stage, True)
 
     gate, up = gate_and_up(gl.sum(product, 0) if SYNC else product, W)
-    first = (2 * block + HALF) * OUTPUTS
-    outputs = first + gl.arange(0, OUTPUTS, gl.SliceLayout(1, gate.type.layout))[:, None]
-    line = gl.arange(0, TOKENS, gl.SliceLayout(0, gate.type.layout))[None, :]
+    line = gl.arange(0, TOKENS, gl.SliceLayout(0, RESULTS))[None, :]
     routing_weight = load_routing_weights(targets.routing_weights, start + line, line < count)
     if GEMM.is_up:
-        result = finish_up(gate, up, routing_weight, targets.bias, expert, outputs, W, LAYER)
+        result = finish_up(gate, up, routing_weight, biases, W, LAYER)
     else:
-        result = finish_down(gate, routing_weight, targets.bias, True, expert, outputs, W, LAYER)
+        result = finish_down(gate, routing_weight, biases, W, LAYER)
     by_token = result.to(W.operand).permute(1, 0)
     by_token = gl.convert_layout(swap_columns(by_token) if W.feeds_strips else by_token, LAYOUT)
     store_rows(targets.out, by_token, row, first, gl.arange(0, OUTPUTS, gl.SliceLayout(0, LAYOUT))[None, :], True, GEMM)

@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from ck_moe.epilogues import finish_down, finish_up, load_routing_weights
+from ck_moe.epilogues import finish_down, finish_up, load_biases, load_routing_weights
 from ck_moe.feeder import Ring, advance, await_stage, await_work, release_previous, skip_work
 from ck_moe.flat.epilogue import finish_flat
 from ck_moe.fragments import outputs_layout
@@ -41,13 +41,14 @@ def finish_product(
         gate = digits.reshape(TOKENS, OUTPUTS)
         up = gate
     gate, up = gl.convert_layout(gate, LAYOUT, assert_trivial=True), gl.convert_layout(up, LAYOUT, assert_trivial=True)
+    biases = load_biases(targets.bias, expert, outputs, True, W)
     if GEMM.flat:
         inside = below(outputs, GEMM.output_width, OUTPUTS)
         result = finish_flat(gate, targets.extras, expert, row, outputs, inside, GEMM.output_width)
     elif GEMM.is_up:
-        result = finish_up(gate, up, routing_weight, targets.bias, expert, outputs, W, LAYER)
+        result = finish_up(gate, up, routing_weight, biases, W, LAYER)
     else:
-        result = finish_down(gate, routing_weight, targets.bias, True, expert, outputs, W, LAYER)
+        result = finish_down(gate, routing_weight, biases, W, LAYER)
     return result
 
 

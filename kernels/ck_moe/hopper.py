@@ -6,13 +6,16 @@ from collections.abc import Sequence
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ck_moe.packed import PackedLayout
 from ck_moe.weights import Matrices
 
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in Triton 3.7
+copy_block, copy_cells = (  # renamed in Triton 3.8
+    getattr(module, "async_load", None) or module.async_copy_global_to_shared for module in (tma, async_copy)
+)
 _shared_layout = functools.cache(gl.NVMMASharedLayout)
 
 
@@ -124,7 +127,7 @@ def load_weights(
             corner = [expert * W.stored_rows + row, k]
         else:
             corner = [(expert * W.panels + k // W.panel) * W.stored_rows + row, k % W.panel]
-        tma.async_copy_global_to_shared(source, corner, arrived, block)
+        copy_block(source, corner, arrived, block)
 
 
 @gluon.jit
@@ -137,4 +140,4 @@ def load_scales(
     block: gl.shared_memory_descriptor,
     W: gl.constexpr,
 ) -> None:
-    tma.async_copy_global_to_shared(source, [expert, k // W.group, row // W.scale_rows], arrived, block)
+    copy_block(source, [expert, k // W.group, row // W.scale_rows], arrived, block)

@@ -101,6 +101,11 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
         kernel[grid](*args, **options)
 
 
+def keeping_loads_in_flight(warps: int) -> dict[str, int]:
+    """Launch options. Left to itself, ptxas saves registers by waiting for some loads before it asks for the rest."""
+    return {"num_warps": warps, "maxnreg": min(255, 2048 // warps)}
+
+
 def dense(tensor: torch.Tensor) -> torch.Tensor:
     """Contiguous and 16-byte aligned, so that neither strides nor addresses call for another compilation."""
     if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:

@@ -35,8 +35,10 @@ def stored_row(row: tl.tensor, half: tl.tensor, W: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _depth_offset(k: tl.tensor, W: tl.constexpr) -> tl.tensor:
-    return k if W.panels == 1 else k // W.panel * (W.stored_rows * W.panel) + k % W.panel
+def depth_offset(k: tl.tensor, W: tl.constexpr, EACH: tl.constexpr = 1) -> tl.tensor:
+    """From the start of a row, in any layout of panels. Both count elements that hold EACH columns."""
+    PANEL: tl.constexpr = W.panel // EACH
+    return k if W.panels == 1 else k // PANEL * (W.held_rows * W.planes * PANEL) + k % PANEL
 
 
 @triton.jit
@@ -45,8 +47,8 @@ def _load_tile(
 ) -> tl.tensor:
     """The MMA operand [rows, BLOCK_K] from depth k on, zero past the edges. `half` is 1 for up rows."""
     across = tl.arange(0, BLOCK_K)
-    offsets = stored_row(rows, half, W)[:, None] * W.panel + _depth_offset(across, W)[None, :]
-    tile = tl.multiple_of(matrix + _depth_offset(k, W) + offsets, (1, 16))  # or the load is not vectorised
+    offsets = stored_row(rows, half, W)[:, None] * W.panel + depth_offset(across, W)[None, :]
+    tile = tl.multiple_of(matrix + depth_offset(k, W) + offsets, (1, 16))  # or the load is not vectorised
     inside = below(rows, W.rows, rows.shape[0])[:, None] & below(k + across, W.padded_depth, BLOCK_K)[None, :]
     return tl.load(tile, inside, 0.0, eviction_policy="evict_first")
 
@@ -100,6 +102,7 @@ class MatrixLayout(CompileTime):
 
     packed: ClassVar[bool] = False
     feeds_strips: ClassVar[bool] = False
+    in_strips: ClassVar[bool] = False
     planes: ClassVar[int] = 1
     gain: ClassVar[float] = 1.0
     load_tile: ClassVar[Any] = _load_tile

@@ -5,15 +5,19 @@ from collections.abc import Iterator
 
 from ck_moe.layout import PANEL, ROW_GROUP, round_up
 from ck_moe.packed import WHOLE, PackedLayout
-from ck_moe.plans import GemmPlan, GroupedPlan, OneKernelPlan, Plan, Problem
+from ck_moe.plans import GemmPlan, GroupedPlan, OneKernelPlan, Plan, Problem, VectorPlan
+from ck_moe.vector_step import Step
 
 _BOOKKEEPING = 2048  # bytes of shared memory for barriers and alignment
 _TRANSPOSING = 8192  # and at most this many to turn results from weight rows to token rows
+_STEP_REGISTERS = 128
 
 
 @functools.lru_cache(maxsize=4096)
 def find_fault(plan: Plan, problem: Problem) -> str | None:
     """Why this plan cannot run this problem, if it cannot."""
+    if isinstance(plan, VectorPlan):
+        return next(_vector_faults(plan, problem), None)
     faults = _one_kernel_faults(plan, problem) if isinstance(plan, OneKernelPlan) else _grouped_faults(plan, problem)
     fault = next(faults, None)
     if fault is None and (size := shared_memory(plan, problem)) > problem.device.shared_memory:
@@ -21,7 +25,7 @@ def find_fault(plan: Plan, problem: Problem) -> str | None:
     return fault
 
 
-def shared_memory(plan: Plan, problem: Problem) -> int:
+def shared_memory(plan: OneKernelPlan | GroupedPlan, problem: Problem) -> int:
     if isinstance(plan, OneKernelPlan):
         return _one_kernel_memory(plan, problem)
     if problem.scheme is None:
@@ -85,6 +89,18 @@ def _one_kernel_faults(plan: OneKernelPlan, problem: Problem) -> Iterator[str]:
             yield "the hopper pipeline needs an up_depth that divides the hidden size"
 
 
+def _vector_faults(plan: VectorPlan, problem: Problem) -> Iterator[str]:
+    if not problem.suits_hopper or problem.smoothed:
+        yield "a vector plan needs a Hopper GPU, 16-bit activations and no smoothing"
+    for product in (plan.up, plan.down):
+        yield from _odd_sizes(product, rows=(16, 128), depth=(128, 8192), warps=(1, 16))
+    for step in Step.both(plan, problem):
+        if step.chunks < step.warps:
+            yield f"each warp needs {step.width} columns of one expert in a step"
+        if step.registers > _STEP_REGISTERS:
+            yield f"a step would hold its weights in {step.registers} registers a thread, of {_STEP_REGISTERS}"
+
+
 def _grouped_faults(plan: GroupedPlan, problem: Problem) -> Iterator[str]:
     yield from _odd_sizes(plan, tile=(16, 256))
     if plan.quantize:
@@ -130,6 +146,8 @@ def _decoding_faults(gemm: GemmPlan, tile: int, layout: PackedLayout, problem: P
             yield "the hopper pipeline needs 4 warps, 128 rows, depth 64, 2 stages and 1 to 3 blocks"
         if gemm.widths < 1 or tile >> gemm.widths < 4:
             yield "widths must be 1 or more, and leave 8 tokens in the narrowest"
+        if gemm.pieces not in (1, 2, 4) or gemm.depth < 64 * gemm.pieces:
+            yield "pieces must be 1, 2 or 4, and leave 64 columns in each"
         if gemm.rows * tile * gemm.blocks * layout.plane_bits > 256 * 128 * 4 or (gemm.blocks > 1 and tile >= 128):
             yield "the hopper pipeline has too few registers for this tile with so many rows and blocks"
 

@@ -8,7 +8,7 @@ from ck_moe.chain import CallFacts, Routes, launch_layer, scratch_bytes
 from ck_moe.epilogues import LayerRule
 from ck_moe.launch import FLOATS, dense, dense_or_none
 from ck_moe.limits import find_fault
-from ck_moe.plans import OneKernelPlan, Plan, Problem
+from ck_moe.plans import GroupedPlan, Plan, Problem
 from ck_moe.replay import run_chain
 from ck_moe.routing import MAX_TOP_K, Routing, RoutingRule
 from ck_moe.schedule import choose_plan, warmup_token_counts
@@ -128,7 +128,7 @@ def _run(
         plan = choose_plan(problem, tokens)
     elif fault := find_fault(plan, problem):
         raise ValueError(f"plan cannot run: {fault}")
-    if isinstance(plan, OneKernelPlan) and tokens > plan.tokens:
+    if not isinstance(plan, GroupedPlan) and tokens > plan.tokens:
         raise ValueError(f"plan takes at most {plan.tokens} tokens, not {tokens}")
     layer = LayerRule(problem.experts, problem.global_experts, top_k, experts.activation, bool(weight_on_input))
     workspace = checked_workspace(x, workspace, scratch_bytes(problem, tokens, plan), "workspace_bytes")

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from ck_moe import one_kernel_hopper
 from ck_moe.assignment import block_position, find_expert, read_routes, read_weights, slice_count, take_slots
-from ck_moe.epilogues import LayerRule, finish_down, finish_up, store_results
+from ck_moe.epilogues import LayerRule, finish_down, finish_up, load_biases, store_results
 from ck_moe.launch import launch
 from ck_moe.packed import swap_columns
 from ck_moe.plans import OneKernelPlan
@@ -86,7 +86,7 @@ def _expert_slice(
         )
     gate, up = gate_and_up(product, UP)
     inner = first + tl.arange(0, PLAN.slice)[:, None]
-    activated = finish_up(gate, up, routing_weight[None, :], up_bias, expert, inner, UP, LAYER)
+    activated = finish_up(gate, up, routing_weight[None, :], load_biases(up_bias, expert, inner, True, UP), UP, LAYER)
     if UP.feeds_strips:
         activated = swap_columns(activated.T).T
     activated = narrow(smooth(activated, down_matrices[2], expert, inner, UP.rows), x.dtype.element_ty)
@@ -95,9 +95,8 @@ def _expert_slice(
         outputs = row + tl.arange(0, PLAN.down_rows)
         partial = tl.zeros((PLAN.down_rows, PLAN.tokens), tl.float32)
         partial = multiply(partial, down_matrices, expert, (outputs, 0), activated, first, DOWN)
-        partial = finish_down(
-            partial, routing_weight[None, :], down_bias, part == 0, expert, outputs[:, None], DOWN, LAYER
-        )
+        biases = load_biases(down_bias, expert, outputs[:, None], part == 0, DOWN)
+        partial = finish_down(partial, routing_weight[None, :], biases, DOWN, LAYER)
         inside = live[None, :] & below(outputs, DOWN.rows, PLAN.down_rows)[:, None]
         store_results(targets[None, :] + outputs[:, None], partial, inside, KEEP=True)
 

@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ck_moe.assignment import block_position, find_expert, read_routes, read_weights, slice_count, take_slots
-from ck_moe.epilogues import finish_down, finish_up, prefetch_bias, store_results
+from ck_moe.epilogues import finish_down, finish_up, load_biases, prefetch_bias, store_results
 from ck_moe.hopper import allocate_barriers, allocate_blocks, sync_warps
 from ck_moe.layout import expert_matrix, prefetch_rows, swap_digits
 from ck_moe.limits import shared_memory
@@ -72,7 +72,7 @@ def _activate(
             up = gate
     routing_weight = gl.convert_layout(routing_weight, gl.SliceLayout(1, gate.type.layout))[:, None]
     inner = work[1] * PLAN.slice + gl.arange(0, PLAN.slice, gl.SliceLayout(0, gate.type.layout))[None, :]
-    activated = finish_up(gate, up, routing_weight, bias, work[0], inner, UP, LAYER)
+    activated = finish_up(gate, up, routing_weight, load_biases(bias, work[0], inner, True, UP), UP, LAYER)
     return swap_columns(activated) if UP.feeds_strips else activated
 
 
@@ -102,10 +102,10 @@ def _multiply_down(
     line = gl.arange(0, PLAN.down_rows, gl.SliceLayout(1, slot.type.layout.parent))[:, None]
     for index in range(steps):
         product, first = zeros(PLAN.down_rows, PLAN.slice, DOWN, PLAN), index * PLAN.down_rows
-        product = total(multiply_step(product, down.ring, turn * steps + index, work, activated, DOWN, PLAN), DOWN)
         outputs = first + (line if DOWN.packed else swap_digits(line))
-        adds_bias = index % SLICES == part  # the slices share the wait for it
-        partial = finish_down(product, routing_weight[None, :], down.bias, adds_bias, expert, outputs, DOWN, LAYER)
+        biases = load_biases(down.bias, expert, outputs, index % SLICES == part, DOWN)  # the slices take turns
+        product = total(multiply_step(product, down.ring, turn * steps + index, work, activated, DOWN, PLAN), DOWN)
+        partial = finish_down(product, routing_weight[None, :], biases, DOWN, LAYER)
         inside = (slot >= 0)[None, :] & below(first + line, DOWN.rows, PLAN.down_rows)
         store_results(targets + first + line, partial, inside, KEEP=True)
 

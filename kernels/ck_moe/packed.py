@@ -15,7 +15,7 @@ import triton.language as tl
 
 from ck_moe.constants import CompileTime
 from ck_moe.formats import FORMATS
-from ck_moe.layout import ROW_GROUP, join_halves, round_up, split_halves
+from ck_moe.layout import ROW_GROUP, depth_offset, join_halves, round_up, split_halves
 from ck_moe.pairs import unpair
 from ck_moe.primitives import below
 
@@ -30,8 +30,8 @@ def swap_columns(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def decode_tile(planes: tl.tuple, scales: tl.tensor, W: tl.constexpr) -> tl.tensor:
-    """Each plane's words [rows, groups, n] and scales [rows, groups, 1] to the operand [rows, depth], in order."""
+def decode_words(planes: tl.tuple, scales: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    """Each word's weights, in the stored order along further axes of two."""
     DTYPE: tl.constexpr = W.operand
     words = planes[0] if W.planes == 1 else planes
     if W.bits == 8:
@@ -40,7 +40,14 @@ def decode_tile(planes: tl.tuple, scales: tl.tensor, W: tl.constexpr) -> tl.tens
         even = tl.join(W.decode(words, scales, 0, DTYPE), W.decode(words, scales, 2, DTYPE))
         pairs = tl.join(even, tl.join(W.decode(words, scales, 1, DTYPE), W.decode(words, scales, 3, DTYPE)))
     low, high = unpair(pairs, DTYPE)
-    return swap_columns(tl.join(low, high).reshape(low.shape[0], 2 * low.numel // low.shape[0]))
+    return tl.join(low, high)
+
+
+@triton.jit
+def decode_tile(planes: tl.tuple, scales: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    """Each plane's words [rows, groups, n] and scales [rows, groups, 1] to the operand [rows, depth], in order."""
+    weights = decode_words(planes, scales, W)
+    return swap_columns(weights.reshape(weights.shape[0], weights.numel // weights.shape[0]))
 
 
 @triton.jit
@@ -49,16 +56,24 @@ def packed_row(row: tl.tensor, half: tl.tensor, W: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def row_offset(line: tl.tensor, W: tl.constexpr, EACH: tl.constexpr, PLANE: tl.constexpr) -> tl.tensor:
+    """Where a stored row starts in the first panel, in elements that hold EACH columns."""
+    return (line if W.planes == 1 else (line // 8 * W.planes + PLANE) * 8 + line % 8) * (W.panel // EACH)
+
+
+@triton.jit
+def scale_cells(scales: tl.tensor, expert: tl.tensor, line: tl.tensor, group: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    return scales + (expert.to(tl.int64) * W.groups + group) * (W.stored_rows // W.scale_rows) + line // W.scale_rows
+
+
+@triton.jit
 def load_codes(
     matrix: tl.tensor, line: tl.tensor, k: tl.tensor, W: tl.constexpr, BLOCK_K: tl.constexpr, PLANE: tl.constexpr = 0
 ) -> tl.tensor:
     """[stored rows `line`, BLOCK_K columns from k on], in elements of the type that `matrix` points at."""
     EACH: tl.constexpr = matrix.dtype.element_ty.primitive_bitwidth // W.plane_bits
-    PANEL: tl.constexpr = W.panel // EACH
     across = tl.multiple_of(k // EACH, BLOCK_K // EACH) + tl.arange(0, BLOCK_K // EACH)
-    place = line if W.planes == 1 else (line // 8 * W.planes + PLANE) * 8 + line % 8
-    PANEL_STRIDE: tl.constexpr = W.held_rows * W.planes * PANEL
-    offsets = (place * PANEL)[:, None] + (across // PANEL * PANEL_STRIDE + across % PANEL)[None, :]
+    offsets = row_offset(line, W, EACH, PLANE)[:, None] + depth_offset(across, W, EACH)[None, :]
     held = line < W.held_rows if W.feeds_strips else below(line, W.stored_rows, line.shape[0])
     inside = held[:, None] & below(across * EACH, W.padded_depth, BLOCK_K)[None, :]
     return tl.load(matrix + offsets, inside, 0.0, eviction_policy="evict_first")
@@ -70,8 +85,8 @@ def load_scales(
 ) -> tl.tensor:
     """[stored rows `line`, the groups that BLOCK_K columns from k on touch]."""
     group = k // W.group + tl.arange(0, max(1, BLOCK_K // W.group))[None, :]
-    cells = scales + (expert.to(tl.int64) * W.groups + group) * (W.stored_rows // W.scale_rows)
-    return tl.load(cells + line[:, None] // W.scale_rows, (line[:, None] < W.stored_rows) & (group < W.groups), 0)
+    inside = (line[:, None] < W.stored_rows) & (group < W.groups)
+    return tl.load(scale_cells(scales, expert, line[:, None], group, W), inside, 0)
 
 
 @dataclass(frozen=True)
@@ -120,7 +135,7 @@ class PackedLayout(CompileTime):
 
     @property
     def gain(self) -> float:
-        return FORMATS[self.encoding].gain
+        return FORMATS[self.encoding].gain(self.dtype)
 
     @property
     def operand(self) -> tl.dtype:

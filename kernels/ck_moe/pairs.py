@@ -23,7 +23,7 @@ def power_of_two(exponent: int, dtype: tl.dtype) -> int:
 
 @triton.constexpr_function
 def _instruction(name: str, dtype: tl.dtype) -> str:
-    return f"{name}.rn.{'bf16x2' if dtype == tl.bfloat16 else 'f16x2'} $0, $1, $2;"
+    return f"{name}.rn.{'bf16x2' if dtype == tl.bfloat16 else 'f16x2'} $0, $1, $2{', $3' * (name == 'fma')};"
 
 
 @triton.jit
@@ -41,17 +41,27 @@ def _bits(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _paired(low: tl.tensor, high: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return _bits(low, DTYPE) | _bits(high, DTYPE) << 16
+
+
+@triton.jit
+def _widened(pair: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    low, high = unpair(tl.cast(pair, tl.int32), DTYPE)
+    return widen(low), widen(high)
+
+
+@triton.jit
 def _arithmetic(NAME: tl.constexpr, a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if not INTERPRETED and cuda_capability_geq(9):
         result = tl.inline_asm_elementwise(_instruction(NAME, DTYPE), "=r,r,r", [a, b], tl.int32, True, 1)
     else:
-        a_low, a_high = unpair(a, DTYPE)
-        b_low, b_high = unpair(a * 0 + b, DTYPE)
+        a_low, a_high = _widened(a, DTYPE)
+        b_low, b_high = _widened(b, DTYPE)
         if NAME == "mul":
-            low, high = widen(a_low) * widen(b_low), widen(a_high) * widen(b_high)
+            result = _paired(a_low * b_low, a_high * b_high, DTYPE)
         else:
-            low, high = widen(a_low) - widen(b_low), widen(a_high) - widen(b_high)
-        result = _bits(low, DTYPE) | _bits(high, DTYPE) << 16
+            result = _paired(a_low - b_low, a_high - b_high, DTYPE)
     return result
 
 
@@ -63,6 +73,28 @@ def times(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def minus(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     return _arithmetic("sub", a, b, DTYPE)
+
+
+@triton.jit
+def times_plus(a: tl.tensor, b: tl.tensor, c: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """a * b + c, rounded once. Elsewhere than on Hopper, that holds where the sum is exact in fp32."""
+    if not INTERPRETED and cuda_capability_geq(9):
+        result = tl.inline_asm_elementwise(_instruction("fma", DTYPE), "=r,r,r,r", [a, b, c], tl.int32, True, 1)
+    else:
+        a_low, a_high = _widened(a, DTYPE)
+        b_low, b_high = _widened(b, DTYPE)
+        c_low, c_high = _widened(c, DTYPE)
+        result = _paired(a_low * b_low + c_low, a_high * b_high + c_high, DTYPE)
+    return result
+
+
+@triton.jit
+def rotate_left(word: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    if not INTERPRETED and cuda_capability_geq(9):  # LLVM takes a rotation apart if a mask follows
+        result = tl.inline_asm_elementwise("shf.l.wrap.b32 $0, $1, $1, $2;", "=r,r,r", [word, BITS], tl.int32, True, 1)
+    else:
+        result = word << BITS | word >> 32 - BITS & (1 << BITS) - 1
+    return result
 
 
 @triton.jit

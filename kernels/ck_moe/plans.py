@@ -1,6 +1,7 @@
 """The problem that a layer poses, and the plans that say how to run it: the path and its tile sizes."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
@@ -65,6 +66,8 @@ class GemmPlan(CompileTime):
     prefetch: int = 0  # weights that a block requests into L2 before its inputs are ready; "hopper" only
     pipeline: str = "portable"  # plain Triton, or "hopper": warp-specialised Gluon with TMA; a flatmm also has "thin"
     widths: int = 1  # token widths, halving from the tile's, where "hopper" decodes weights; short tiles take less
+    in_turn: bool = False  # whether "hopper" blocks take work in turn, which saves the wait for a claim
+    pieces: int = 1  # of a step, where "hopper" decodes weights: each is decoded under the MMA of the one before
 
 
 @dataclass(frozen=True)
@@ -76,4 +79,27 @@ class GroupedPlan:
     keep: bool = False  # whether to ask L2 to keep the experts' outputs
 
 
-Plan = OneKernelPlan | GroupedPlan
+@dataclass(frozen=True)
+class ProductPlan(CompileTime):
+    rows: int = 16  # weight rows for each block, gate and up together
+    depth: int = 512  # columns in each step; in the down product, of each of the token's experts
+    warps: int = 4
+
+
+@dataclass(frozen=True)
+class VectorPlan:
+    up: ProductPlan = ProductPlan()
+    down: ProductPlan = ProductPlan()
+    routed: bool = False  # whether every block does its token's routing itself
+
+    tokens: ClassVar[int] = 64  # the most that it takes
+
+
+Plan = OneKernelPlan | GroupedPlan | VectorPlan
+
+
+def routes_inside(plan: Plan, tokens: int) -> bool:
+    """Whether the routing needs no launch of its own."""
+    if isinstance(plan, OneKernelPlan):
+        return tokens <= plan.routed_tokens
+    return isinstance(plan, VectorPlan) and plan.routed

@@ -128,5 +128,10 @@ def expected_parts(name: str, given: Quantized, layout: PackedLayout, count: int
 def check_ranges(name: str, given: Quantized, encoding: str) -> None:
     """GPTQ's zero points reach 16."""
     for part, tensor, most in (("zeros", given.zeros, 16), ("scales", given.scales, FORMATS[encoding].largest_scale)):
-        if tensor is not None and most is not None and not tensor.is_meta and (largest := int(tensor.max())) > most:
-            raise ValueError(f"{name}.{part} of {encoding} must be from 0 to {most}, not {largest}")
+        if tensor is not None and most is not None and not tensor.is_meta and abs(largest := _largest(tensor)) > most:
+            least = -most if tensor.is_floating_point() else 0
+            raise ValueError(f"{name}.{part} of {encoding} must be from {least} to {most}, not {largest}")
+
+
+def _largest(tensor: torch.Tensor) -> float:
+    return max((extreme.item() for extreme in tensor.aminmax()), key=abs)

@@ -65,11 +65,18 @@ def _keep_best_groups(keys: tl.tensor, column: tl.tensor, RULE: tl.constexpr, TO
 
 @triton.jit
 def choose_experts(
-    router: tl.tuple, row: tl.tensor, column: tl.tensor, place: tl.tensor, tokens: tl.tensor, RULE: tl.constexpr
+    router: tl.tuple,
+    row: tl.tensor,
+    column: tl.tensor,
+    place: tl.tensor,
+    tokens: tl.tensor,
+    RULE: tl.constexpr,
+    ranks: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Ids [rows, top_k_block], -1 in padding rows and columns; then softmax's peak and total, for `weigh`.
 
-    `row` is a column of token indices; `column` and `place` count along experts_block and top_k_block.
+    `row` is a column of token indices; `column` and `place` count along experts_block and top_k_block. With `ranks`,
+    only so many are chosen.
     """
     logits, bias, padding = router
     GROUP_SIZE: tl.constexpr = RULE.experts // RULE.groups
@@ -103,10 +110,12 @@ def choose_experts(
         keys = _keep_best_groups(keys, column, RULE, bias is not None)
 
     ids = row * 0 + place * 0 - 1
-    for rank in tl.static_range(RULE.top_k):
+    top = row * 0 + TAKEN
+    for rank in range(RULE.top_k if ranks is None else ranks):
         if ID_IN_KEY:
-            top = tl.max(keys, 1, keep_dims=True)
-            best, keys = 1023 - (top & 1023), tl.where(keys == top, TAKEN, keys)
+            # These keys differ, and the next below `top` has the largest difference from it, once that wraps round.
+            top += tl.max((keys - top).to(tl.uint32), 1, keep_dims=True).to(tl.int32)
+            best = 1023 - (top & 1023)
         else:
             best, keys = _take_best(keys, tl.where(real, expert, 2**30), 1)
         ids = tl.where(place == rank, best, ids)

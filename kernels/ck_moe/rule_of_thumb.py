@@ -9,6 +9,7 @@ from ck_moe import rule_quantized, rule_twelve_bit
 from ck_moe.expected_load import Load
 from ck_moe.limits import find_fault
 from ck_moe.plans import GemmPlan, GroupedPlan, OneKernelPlan, Plan, Problem
+from ck_moe.rule_vector import suits_vectors, vector_plan
 
 # Past this, the uneven finish of the one-kernel form's large blocks costs more than the launches that it saves.
 _ONE_KERNEL_BYTES = 400e6
@@ -27,6 +28,8 @@ def runnable_plans(problem: Problem, tokens: int) -> Iterator[Plan]:
 def _candidates(problem: Problem, load: Load) -> Iterator[Plan]:
     if problem.device.arch == "interpreter":
         yield _interpreted(problem, load)
+    if load.tokens == 1 and suits_vectors(problem, load):
+        yield vector_plan(problem)
     if problem.scheme is None:
         yield from _unquantized(problem, load)
     else:

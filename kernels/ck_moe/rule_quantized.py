@@ -11,7 +11,7 @@ from ck_moe.plans import GemmPlan, GroupedPlan, OneKernelPlan, Plan, Problem
 
 _ONE_KERNEL_WEIGHTS = 400e6
 _PARTIAL_SUMS_WEIGHTS = 60e6  # the same past 8 tokens, unless one slice spans the intermediate size
-_QUANTIZED_GROUP = 3  # tokens for each expert; below this 16-bit activations are as fast
+_QUANTIZED_GROUP = 2  # tokens for each expert; below this 16-bit activations are as fast
 _STEP_BITS = 2**17  # of weights in one step
 
 
@@ -20,7 +20,7 @@ def candidates(problem: Problem, load: Load) -> Iterator[Plan]:
     few = load.tokens == 1 or (load.tokens <= 16 and load.weights <= most)
     if few:
         yield _one_kernel(problem, load)
-    if load.group >= _QUANTIZED_GROUP:
+    if load.tokens > 16 and load.group >= _QUANTIZED_GROUP:
         yield _quantizing(problem, load)
     yield _decoding(problem, load)
     if not few:
@@ -77,8 +77,9 @@ def _quantizing(problem: Problem, load: Load) -> GroupedPlan:
     wide_up = down.panel * up.halves > 128 or (waves(up) >= 2 and up.block_rows != 32)
     wide_down = down.depth <= 256 or waves(down) >= (12 if load.memory_bound else 2 if down.depth >= 2048 else 6)
     down_prefetch = 65536 if load.memory_bound and down.depth >= 256 else 0
-    gemms = gemm(up, wide_up, _up_prefetch(problem, load)), gemm(down, wide_down, down_prefetch)
-    return GroupedPlan(128, *gemms, quantize=True, keep=load.keep)
+    in_turn = load.memory_bound and down.panels == 1  # Work of one step is over sooner than a claim.
+    down_gemm = replace(gemm(down, wide_down, down_prefetch), in_turn=in_turn)
+    return GroupedPlan(128, gemm(up, wide_up, _up_prefetch(problem, load)), down_gemm, quantize=True, keep=load.keep)
 
 
 def _decoding(problem: Problem, load: Load) -> GroupedPlan:
@@ -91,7 +92,8 @@ def _decoding(problem: Problem, load: Load) -> GroupedPlan:
         else:
             rows, depth, stages = 128, min(128, layout.group), 6 if tile == 64 else 4
         blocks, widths = 2 if tile <= 32 else 1, 2 if tile == 16 else 3
-        return GemmPlan(rows, depth, stages, blocks=blocks, pipeline="hopper", widths=widths)
+        pieces = 2 if layout.bits == 4 and tile > 16 else 1
+        return GemmPlan(rows, depth, stages, blocks=blocks, pipeline="hopper", widths=widths, pieces=pieces)
 
     up, down = map(gemm, problem.packed_layouts)
     return GroupedPlan(tile, replace(up, prefetch=_up_prefetch(problem, load) // up.blocks), down, keep=load.keep)

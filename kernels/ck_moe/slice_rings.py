@@ -12,13 +12,14 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ck_moe.decoding_hopper import multiply_decoded, sync_product
 from ck_moe.hopper import (
     block_at,
     block_bytes,
+    copy_block,
     describe_packed,
     describe_rows,
     finish_reads,
@@ -82,9 +83,7 @@ def _request(
         if W.packed:
             load_scales(ring.scale_source, expert, row, k, arrived, block_at(ring.scales, stage), W)
         if IS_UP:
-            tma.async_copy_global_to_shared(
-                ring.token_source, [0, k + i * 64], arrived, ring.tokens.index(stage * BLOCKS + i)
-            )
+            copy_block(ring.token_source, [0, k + i * 64], arrived, ring.tokens.index(stage * BLOCKS + i))
 
 
 @gluon.jit

@@ -19,12 +19,18 @@ from ck_moe.primitives import below
 
 
 @triton.jit
+def strip_offset(row: tl.tensor, W: tl.constexpr, PLANE: tl.constexpr) -> tl.tensor:
+    """Of a row's first word. The word that starts at a column lies that many further on."""
+    return (row // 8 * W.planes + PLANE) * W.panel + row % 8
+
+
+@triton.jit
 def load_strips(
     matrix: tl.tensor, row: tl.tensor, k: tl.tensor, W: tl.constexpr, BLOCK_K: tl.constexpr, PLANE: tl.constexpr
 ) -> tl.tensor:
     """As `load_codes`."""
     column = k + 8 * tl.arange(0, BLOCK_K // 8)[None, :]
-    offsets = ((row // 8 * W.planes + PLANE) * W.panel + row % 8)[:, None] + column
+    offsets = strip_offset(row, W, PLANE)[:, None] + column
     inside = below(row, W.held_rows, row.shape[0])[:, None] & (column < W.panel)
     return tl.load(matrix + offsets, inside, 0, eviction_policy="evict_first")
 

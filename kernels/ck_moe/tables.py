@@ -4,18 +4,18 @@ import dataclasses
 import json
 import os
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import ck_moe_configs
 from ck_moe.limits import find_fault
-from ck_moe.plans import GemmPlan, GroupedPlan, OneKernelPlan, Plan, Problem
+from ck_moe.plans import GroupedPlan, OneKernelPlan, Plan, Problem, VectorPlan
 
 VERSION = 1
 SHIPPED = Path(ck_moe_configs.__file__).parent
 
 # Pairs of (most tokens, plan), ascending. The last plan also takes all larger counts.
 Schedule = tuple[tuple[int, Plan], ...]
-_Record = TypeVar("_Record", OneKernelPlan, GemmPlan, GroupedPlan)
+_KINDS: dict[str, type[Plan]] = {"vector": VectorPlan, "one_kernel": OneKernelPlan, "grouped": GroupedPlan}
 
 
 def _weights_name(problem: Problem) -> str:
@@ -53,15 +53,15 @@ def find_table(problem: Problem) -> Path | None:
 def read_table(path: Path, problem: Problem) -> Schedule:
     try:
         return _parse(json.loads(path.read_bytes()), problem)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"tuned table {path} is not valid JSON: {error}") from error
     except (OSError, ValueError) as error:
         raise ValueError(f"tuned table {path}: {error}") from error
 
 
 def format_table(schedule: Schedule) -> str:
-    rows = (
-        {"up_to": most, "one_kernel" if isinstance(plan, OneKernelPlan) else "grouped": dataclasses.asdict(plan)}
-        for most, plan in schedule
-    )
+    names = {kind: name for name, kind in _KINDS.items()}
+    rows = ({"up_to": most, names[type(plan)]: dataclasses.asdict(plan)} for most, plan in schedule)
     return f'{{"version": {VERSION}, "plans": [\n  ' + ",\n  ".join(map(json.dumps, rows)) + "\n]}\n"
 
 
@@ -78,26 +78,27 @@ def _parse(table: Any, problem: Problem) -> Schedule:
             schedule.append(_parse_row(row, problem, schedule[-1][0] if schedule else 0))
         except ValueError as error:
             raise ValueError(f"plan {number}: {error}") from error
-    if isinstance(schedule[-1][1], OneKernelPlan):
+    if not isinstance(schedule[-1][1], GroupedPlan):
         raise ValueError("the last plan takes all larger batches, so it must be grouped")
     return tuple(schedule)
 
 
 def _parse_row(row: Any, problem: Problem, previous: int) -> tuple[int, Plan]:
-    if not isinstance(row, dict) or set(row) not in ({"up_to", "one_kernel"}, {"up_to", "grouped"}):
-        raise ValueError("it must hold up_to and either one_kernel or grouped")
+    name = next((name for name in _KINDS if isinstance(row, dict) and set(row) == {"up_to", name}), None)
+    if name is None:
+        raise ValueError("it must hold up_to and either vector, one_kernel or grouped")
     most = row["up_to"]
     if type(most) is not int or most <= previous:
         raise ValueError(f"up_to must be a whole number above {previous}, not {most!r}")
-    plan: Plan = _record(GroupedPlan, row["grouped"]) if "grouped" in row else _record(OneKernelPlan, row["one_kernel"])
+    plan: Plan = _record(_KINDS[name], row[name])
     if fault := find_fault(plan, problem):
         raise ValueError(fault)
-    if isinstance(plan, OneKernelPlan) and most > plan.tokens:
-        raise ValueError(f"its token tile of {plan.tokens} cannot take up to {most} tokens")
+    if not isinstance(plan, GroupedPlan) and most > plan.tokens:
+        raise ValueError(f"it takes at most {plan.tokens} tokens, and cannot take up to {most}")
     return most, plan
 
 
-def _record(kind: type[_Record], settings: Any) -> _Record:
+def _record(kind: Any, settings: Any) -> Any:
     if not isinstance(settings, dict):
         raise ValueError(f"expected an object, not {settings!r}")
     types = {field.name: field.type for field in dataclasses.fields(kind)}
@@ -105,7 +106,7 @@ def _record(kind: type[_Record], settings: Any) -> _Record:
     for name, value in settings.items():
         if name not in types:
             raise ValueError(f"unknown setting {name!r}")
-        values[name] = _record(GemmPlan, value) if types[name] is GemmPlan else value
+        values[name] = _record(types[name], value) if dataclasses.is_dataclass(types[name]) else value
         if type(values[name]) is not types[name]:
             raise ValueError(f"{name} cannot be {value!r}")
     return kind(**values)

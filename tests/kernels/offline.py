@@ -81,6 +81,8 @@ def quantized_calls(device):
     """Each format on Hopper's forced plans with every option, and elsewhere on the plans that the library picks."""
     for name in ("fp8-block", "int8", "int4-64-zeros-fp16", "mxfp4", "bf12"):
         scheme = SCHEMES[name]
+        if device.is_hopper:
+            yield MetaLayer(device, 32, 4, 704, 360 if name == "bf12" else 384, True, scheme), 1, plans.VECTOR
         for path in plans.paths(scheme):
             smoothed = scheme.format == "int8" and path == "quantizing"
             layer = MetaLayer(device, 32, 4, 704, 360 if name == "bf12" else 384, device.is_hopper, scheme, smoothed)
@@ -117,7 +119,7 @@ def compile_kernels(device):
     last_of_each = {ck_moe.choose_plan(layer.problem, tokens): tokens for tokens in range(1, MOST_TOKENS + 1)}
     calls = [(tokens, None) for tokens in last_of_each.values()] + [(1, plans.ONE_KERNEL), (MOST_TOKENS, plans.GROUPED)]
     if device.is_hopper:
-        calls += [(1, plans.HOPPER_ONE_KERNEL), (MOST_TOKENS, plans.HOPPER_GROUPED)]
+        calls += [(1, plans.VECTOR), (1, plans.HOPPER_ONE_KERNEL), (MOST_TOKENS, plans.HOPPER_GROUPED)]
     with recording(device) as launches:
         masked_and_contiguous_calls(device)
         gate_logits(meta(16, 2880), meta(160, 2880), meta(160))

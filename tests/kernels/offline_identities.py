@@ -15,7 +15,7 @@ if __name__ == "__main__":
     asked, pairs = [], set()
     triton.knobs.runtime.jit_cache_hook = lambda **event: asked.append((event["fn"].name, event["key"])) or True
     layer = target("fp8-block")
-    for tokens in (1, 2, 16, 32, 256, 4096):
+    for tokens in (1, 2, 8, 16, 32, 256, 4096):
         for plan in challengers(layer.problem, tokens, guess_plan(layer.problem, tokens), []):
             for launch in layer.launches(tokens, plan):
                 launch.compile()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ck_moe.limits import find_fault
-from ck_moe.plans import GemmPlan, GroupedPlan, OneKernelPlan
+from ck_moe.plans import GemmPlan, GroupedPlan, OneKernelPlan, ProductPlan, VectorPlan
 from ck_moe.sort import ONE_LAUNCH_SLOTS
 
 SORT_EDGES = ONE_LAUNCH_SLOTS  # slot counts after which the sort changes kernel; past the last, it works in chunks
@@ -24,8 +24,8 @@ def hopper_one_kernel(slice, **options):
     return one_kernel(slice, prefetch=4096, pipeline="hopper", **options)
 
 
-def hopper_grouped(tile, rows):
-    gemm = GemmPlan(rows=rows, depth=64, stages=4, warps=4, blocks=1, band=2, prefetch=4096, pipeline="hopper")
+def hopper_grouped(tile, rows, **options):
+    gemm = GemmPlan(rows, 64, stages=4, warps=4, blocks=1, band=2, prefetch=4096, pipeline="hopper", **options)
     return GroupedPlan(tile, gemm, gemm)
 
 
@@ -35,15 +35,18 @@ GROUPED = GroupedPlan(16, GemmPlan(rows=128), GemmPlan(rows=128, blocks=1, band=
 GROUPED_WIDE = GroupedPlan(128, GemmPlan(rows=128, warps=8, blocks=1, band=4), GemmPlan(rows=128, warps=8))
 HOPPER_ONE_KERNEL = hopper_one_kernel(64)
 HOPPER_GROUPED = hopper_grouped(128, 256)
+VECTOR = VectorPlan(ProductPlan(32, 256, 2), ProductPlan(16, 128, 2), routed=True)
 
 # Each Hopper plan, a portable plan that rounds at the same points, and a token count that takes it through many tiles.
 HOPPER_TWINS = {
     "grouped-128x256": (HOPPER_GROUPED, GROUPED_WIDE, 6001),
     "grouped-256x128": (hopper_grouped(256, 128), GROUPED_WIDE, 6001),
+    "grouped-in-turn": (hopper_grouped(128, 128, in_turn=True), GROUPED_WIDE, 6001),
     "grouped-128x128": (hopper_grouped(128, 128), GROUPED_WIDE, 6001),
     "one-kernel-32": (hopper_one_kernel(32, up_depth=128, down_rows=256), ONE_KERNEL, ONE_KERNEL_TOKENS),
     "one-kernel-64": (HOPPER_ONE_KERNEL, ONE_KERNEL, ONE_KERNEL_TOKENS),
     "one-kernel-128": (hopper_one_kernel(128), ONE_KERNEL, ONE_KERNEL_TOKENS),
+    "vector": (VECTOR, ONE_KERNEL, ONE_KERNEL_TOKENS),
 }
 
 _IS_HOPPER = torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
@@ -56,6 +59,7 @@ GROUPED_PATHS = [
 PATHS = [
     pytest.param(ONE_KERNEL, id="one-kernel"),
     pytest.param(HOPPER_ONE_KERNEL, id="hopper-one-kernel", marks=ON_HOPPER),
+    pytest.param(VECTOR, id="vector", marks=ON_HOPPER),
     *GROUPED_PATHS,
 ]
 
@@ -74,7 +78,8 @@ def _candidates(path, problem, pipeline):
         rows = 128 if hopper else 256  # The interpreter pays for each block.
         for up_depth, down_depth in itertools.product(depths, repeat=2):
             up = GemmPlan(rows, up_depth, 2 + hopper, blocks=1, band=2, pipeline=pipeline, widths=1 + hopper)
-            yield GroupedPlan(64 if hopper else 32, up, replace(up, rows=128, depth=down_depth))
+            down = replace(up, rows=128, depth=down_depth, pieces=1 + (hopper and down_depth == 128))
+            yield GroupedPlan(64 if hopper else 32, up, down)
     else:
         up, down = (GemmPlan(256, layout.panel, 2, 8, blocks=1, band=2) for layout in problem.packed_layouts)
         if hopper:
@@ -91,6 +96,8 @@ def fitted(plan, problem, pipelines=("hopper", "portable")):
             pytest.skip("fp8 activations need a Hopper GPU")
         candidates = (each for pipeline in pipelines for each in _candidates(plan, problem, pipeline))
         return next(each for each in candidates if not find_fault(each, problem))
+    if plan == VECTOR and problem.top_k == 1:  # One expert's step has work for one warp.
+        return replace(plan, down=replace(plan.down, warps=1))
     # The Hopper one-kernel form needs a slice that divides the intermediate size.
     return replace(plan, slice=32) if plan == HOPPER_ONE_KERNEL and find_fault(plan, problem) else plan
 
@@ -106,6 +113,8 @@ def quantizes(plan):
 
 
 def pipelines(plan):
+    if isinstance(plan, VectorPlan):
+        return {"hopper"}
     return {plan.pipeline} if isinstance(plan, OneKernelPlan) else {plan.up.pipeline, plan.down.pipeline}
 
 
@@ -113,7 +122,11 @@ def inner_loops(plan):
     """The plan less the settings that leave its GEMMs' loops as they are."""
     if isinstance(plan, OneKernelPlan):
         return replace(plan, routed_tokens=0, prefetch=0)
-    return replace(plan, **{name: replace(getattr(plan, name), band=1, prefetch=0) for name in ("up", "down")})
+    if isinstance(plan, VectorPlan):
+        return replace(plan, routed=False)
+    return replace(
+        plan, **{name: replace(getattr(plan, name), band=1, prefetch=0, in_turn=False) for name in ("up", "down")}
+    )
 
 
 def ample_workspace_bytes(plan, slots, hidden, intermediate):

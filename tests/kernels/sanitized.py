@@ -34,7 +34,7 @@ def run_layer(layer, experts, plan):
     best = plans.fitted(plan, problem)
     fed = [replace(best, feeders=True)] if isinstance(best, OneKernelPlan) and best.pipeline == "hopper" else []
     for fitted in dict.fromkeys([best, *fed, plans.fitted(plan, problem, ["portable"])]):
-        tokens = plans.ROUTED_INSIDE - 1 if isinstance(fitted, OneKernelPlan) else 141
+        tokens = plans.ROUTED_INSIDE - 1 if hasattr(fitted, "tokens") else 141
         logits = normal(tokens, count + 4, device=device)
         logits[:, -1] += 9  # One expert takes several tiles.
         ck_moe.fused_moe(layer.input(tokens), experts, logits, ck_moe.Routing(4), expert_map, plan=fitted)
@@ -43,14 +43,14 @@ def run_layer(layer, experts, plan):
 def sixteen_bits(device):
     layer = Layer.random(device, intermediate=248, **SIZES)
     experts = layer.prepare()
-    for plan in (plans.ONE_KERNEL, plans.HOPPER_ONE_KERNEL, plans.GROUPED, plans.HOPPER_GROUPED):
+    for plan in (plans.VECTOR, plans.ONE_KERNEL, plans.HOPPER_ONE_KERNEL, plans.GROUPED, plans.HOPPER_GROUPED):
         run_layer(layer, experts, plan)
 
 
 def quantized(name, intermediate, device):
     layer = QuantizedLayer.random(device, name, intermediate=intermediate, smoothed=name == "int8", **SIZES)
     experts = layer.prepare()
-    for path in plans.paths(layer.scheme):
+    for path in plans.paths(layer.scheme) + [plans.VECTOR] * (name != "int8"):
         run_layer(layer, experts, path)
     for tokens in (1, 150):  # The library's own plans multiply short tiles with mma.sync.
         x, weights, ids = layer.batch(tokens)

@@ -45,7 +45,8 @@ def test_weight_offsets_past_32_bits(device):
     w13[512], w2[512] = last.w13[0], last.w2[0]
     experts = ck_moe.prepare_experts(w13, w2, in_place=True)
     x, weights, ids = last.batch(1, top_k=1)
-    hopper = [plans.HOPPER_ONE_KERNEL, plans.HOPPER_GROUPED] if experts.problem(1).device.is_hopper else []
+    hopper = [plans.HOPPER_ONE_KERNEL, plans.HOPPER_GROUPED, plans.fitted(plans.VECTOR, experts.problem(1))]
+    hopper *= experts.problem(1).device.is_hopper
     for plan in (plans.ONE_KERNEL, plans.GROUPED, *hopper):
         assert_accurate(ck_moe.fused_experts(x, experts, weights, ids + 512, plan=plan), last.expected(x, weights, ids))
 
@@ -60,7 +61,7 @@ def test_quantized_offsets_past_32_bits(device):
         if torch.is_tensor(t)
     }
     experts = replace(one, **stacks)
-    for path in plans.paths(last.scheme):
+    for path in plans.paths(last.scheme) + [plans.VECTOR] * one.problem(1).device.is_hopper:
         out = poisoned_call(ck_moe.fused_experts, x, experts, weights, ids + 1023, plan=path)
         last.assert_right(out, (x, weights, ids), quantized=path == "quantizing")
     del stacks, experts

@@ -67,6 +67,12 @@ def ones(like, *shape):
         ("int4", "w2", lambda q: {"zeros": q.scales.byte()}, "w2.zeros"),
         ("int4-32-zeros", "w2", lambda q: {"zeros": None}, "w2.zeros"),
         ("int4-32-zeros", "w2", lambda q: {"zeros": q.zeros + 100}, "w2.zeros.*from 0 to 16"),
+        (
+            "int4",
+            "w2",
+            lambda q: {"scales": torch.full_like(q.scales, -(2.0**27))},
+            "w2.scales.*to 67108864, not -1342",
+        ),
         ("mxfp4", "w2", lambda q: {"scales": q.scales.float()}, "w2.scales must be uint8"),
         ("mxfp4", "w2", lambda q: {"scales": torch.full_like(q.scales, 255)}, "w2.scales.*not 255"),
     ],

@@ -60,7 +60,9 @@ def assert_exact(layer, plan, tokens):
     assert_equal(torch.cat(outs), expected)
 
 
-@on_each_path("fp8-block", "fp8-tensor-fp16", "int8", "int4", "int4-64-zeros-fp16", "mxfp4", skip="quantizing")
+@on_each_path(
+    "fp8-block", "fp8-tensor-fp16", "int8", "int4", "int4-32-zeros", "int4-64-zeros-fp16", "mxfp4", skip="quantizing"
+)
 def test_every_code_in_both_matrices(device, name, path):
     """One matrix holds every code at every place in a word. The other is an identity, and so is x."""
     scheme, size = SCHEMES[name], 256
@@ -72,7 +74,9 @@ def test_every_code_in_both_matrices(device, name, path):
 
     def scales(shape):
         exponents = torch.arange(shape.numel()).view(shape)
-        return 2.0 ** (exponents % 121 - 87).double() if name == "mxfp4" else 2.0 ** (exponents % 5 - 2)
+        if scheme.bits == 4 and scheme.dtype == torch.bfloat16:  # up to the largest that each takes
+            return 2.0 ** (exponents % (121 if name == "mxfp4" else 114) - 87).double()
+        return 2.0 ** (exponents % 5 - 2)
 
     def zeros(shape):
         return torch.arange(shape[1])[:, None].expand(shape) // 15 % 17

@@ -87,7 +87,7 @@ def test_slots_with_no_expert_add_nothing(device, name, path):
     assert (layer.run(x, weights, torch.full_like(ids, -1), plan=path) == 0).all()
 
 
-@on_each_path("fp8-block", "mxfp4")
+@on_each_path("fp8-block", "int4", "mxfp4")
 @pytest.mark.parametrize("scale", [2.0**-20, 2.0**20])
 def test_bf16_keeps_its_range(device, name, path, scale):
     layer = QuantizedLayer.random(device, name)

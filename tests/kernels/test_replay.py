@@ -14,6 +14,8 @@ from tests.kernels.offline import H100
 def as_launched(argument):
     if isinstance(argument, TensorDescriptor):
         return argument.base.data_ptr(), tuple(argument.shape), tuple(argument.strides), argument.block_shape
+    if isinstance(argument, tuple):
+        return tuple(map(as_launched, argument))
     return argument.data_ptr() if isinstance(argument, torch.Tensor) else argument
 
 

@@ -9,14 +9,15 @@ import pytest
 import torch
 
 import ck_moe
-from ck_moe import Routing, reference, tables
-from ck_moe.launch import describe
+from ck_moe import Routing, tables
 from ck_moe.schedule import schedule
 from tests.kernels import plans
-from tests.kernels.layers import Layer, assert_accurate, normal, poisoned_call
+from tests.kernels.layers import Layer
 from tests.kernels.offline import TARGETS
-from tests.kernels.quantized_layers import SCHEMES, QuantizedLayer
-from tests.kernels.shipped import SHIPPED, shipped_plans, shipped_problem
+from tests.kernels.quantized_layers import SCHEMES
+from tests.kernels.shipped import SHIPPED, shipped_problem
+from vllm_ck_moe.bench.target import Target
+from vllm_ck_moe.tune.trials import Trials
 
 H100, MI300 = TARGETS["sm90"][1], TARGETS["gfx942"][1]
 PROBLEM = ck_moe.Problem(8, 2, 128, 128, True, torch.bfloat16, 8, H100)
@@ -105,6 +106,9 @@ def table_of(*rows, version=tables.VERSION):
         (table_of({"up_to": 99, "grouped": {}}), "plan 2: up_to"),
         (table_of({"up_to": "4", "grouped": {}}), "up_to"),
         (table_of({"up_to": 17, "one_kernel": {"tokens": 16}}), "cannot take up to 17"),
+        (table_of({"up_to": 65, "vector": {}}), "cannot take up to 65"),
+        (table_of({"up_to": 1, "vector": {"up": {"warps": 16}}}), "each warp needs 128 columns"),
+        (table_of({"up_to": 1, "vector": {"up": {"rows": 128, "depth": 1024}}}), "registers"),
         (table_of({"up_to": 4, "grouped": {"tiles": 16}}), "unknown setting 'tiles'"),
         (table_of({"up_to": 4, "grouped": {"tile": 16.0}}), "tile cannot be"),
         (table_of({"up_to": 4, "grouped": {"tile": 24}}), "power of two"),
@@ -154,33 +158,19 @@ def test_each_shipped_table_is_found_and_valid(own_tables, path):
     assert ck_moe.plan_source(shipped_problem(path)) == f"table {path}"
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("problem", "most", "plan"),
-    # Plans that decode weights are held to exact equality in test_quantized_exact.py.
-    [pytest.param(*row, id=name) for name, *row in shipped_plans() if row[0].scheme is None or plans.quantizes(row[2])],
+    "path",
+    [
+        # Few at a time, since each holds a real layer on the GPU.
+        pytest.param(path, id=path.stem, marks=[*plans.ON_HOPPER, pytest.mark.xdist_group(f"tables-{index % 4}")])
+        for index, path in enumerate(SHIPPED)
+    ],
 )
-def test_each_shipped_plan_matches_the_reference(device, problem, most, plan):
-    if problem.device.arch != describe(device).arch:
-        pytest.skip(f"the table is for {problem.device.arch}")
-    tokens, routing = min(most, 4099), Routing(problem.top_k)
-    sizes = {"experts": problem.experts, "hidden": problem.hidden, "intermediate": problem.intermediate}
-    sizes["activation"] = "silu" if problem.gated else "silu_no_mul"
-    expert_map = None
-    if problem.global_experts > problem.experts:
-        expert_map = torch.arange(problem.global_experts, device=device).flip(0)
-        expert_map[expert_map >= problem.experts] = -1
-    if problem.scheme is None:
-        layer = Layer.random(device, **sizes)
-    else:
-        layer = QuantizedLayer.random(device, problem.scheme, problem.smoothed, **sizes)
-    # A popularity for each expert gives empty, short and long groups.
-    x, logits = layer.input(tokens), normal(tokens, problem.global_experts, device=device)
-    logits += normal(problem.global_experts, device=device)
-    batch = x, *reference.route(logits, routing), expert_map
-    if problem.scheme is None:
-        expected = layer.expected(*batch)
-        experts = layer.prepare(in_place=True)
-        assert_accurate(poisoned_call(ck_moe.fused_moe, x, experts, logits, routing, expert_map, plan=plan), expected)
-    else:
-        layer.assert_right(layer.run_routed(x, logits, routing, expert_map, plan=plan), batch, quantized=True)
+def test_each_shipped_plan_matches_the_reference(path):
+    """On every row of a uniform batch and of a ragged, skewed one. `hold` raises if an output is wrong."""
+    problem = shipped_problem(path)
+    activation = ck_moe.Activation.named("silu" if problem.gated else "silu_no_mul")
+    *rows, (_, last) = tables.read_table(path, problem)
+    rows = [*((min(most, 4099), plan) for most, plan in rows), (4099, last)]
+    trials = Trials(Target(problem, activation, Routing(problem.top_k)), sorted(dict(rows)))
+    assert all(trials.hold(tokens, plan) > 0 for tokens, plan in rows)

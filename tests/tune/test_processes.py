@@ -82,7 +82,7 @@ def test_what_the_forks_inherit_leaves_cuda_alone():
 
 def test_processes_that_meet_the_kernels_in_another_order_agree_on_their_hashes():
     script = (
-        "from tests.kernels.offline import H100, MetaLayer; from vllm_ck_moe.tune.hashes import hash_kernels; "
+        "from tests.kernels.offline import H100, MetaLayer; from vllm_ck_moe.bench.hashes import hash_kernels; "
         "hash_kernels(); launches = MetaLayer(H100, 128, 8, 2048, 768).launches(1000); "
         "print(*sorted(each.kernel.cache_key for each in launches[::{}]))"
     )

@@ -56,7 +56,7 @@ class MadeUp:
         assert not self.uncompilable(plan)
         if len(self.timed) >= self.killed_after:
             raise Killed
-        self.timed.append((tokens, plan))
+        self.timed.append((tokens, (self.best[tokens], plan)))  # Against a new best, a plan is a new trial.
         gain = self.microseconds(self.best[tokens]) / self.microseconds(plan)
         return Outcome(fault="its output is off") if self.wrong(plan) else Outcome(gain, gain > 1.01)
 

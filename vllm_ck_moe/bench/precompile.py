@@ -9,6 +9,7 @@ import torch
 
 from ck_moe.launch import describe
 from vllm_ck_moe.bench.codes import our_scheme
+from vllm_ck_moe.bench.hashes import hash_kernels
 from vllm_ck_moe.bench.shapes import Job
 from vllm_ck_moe.bench.target import Target
 
@@ -21,7 +22,7 @@ def precompiling(jobs: list[Job]) -> Iterator[None]:
     if cores < 1:
         yield
         return
-    with multiprocessing.get_context("spawn").Pool(cores) as pool:
+    with multiprocessing.get_context("spawn").Pool(cores, hash_kernels) as pool:
         # Workers start from the fewest tokens, so the two meet in the middle.
         pool.starmap_async(_compile, sorted(tasks, key=lambda task: -task[1]), chunksize=1)
         yield

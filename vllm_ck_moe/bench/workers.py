@@ -14,6 +14,7 @@ from typing import Any, Protocol, TypeVar, cast
 
 import torch
 
+from vllm_ck_moe.bench.hashes import hash_kernels
 from vllm_ck_moe.bench.results import ShapeResult, one_line
 from vllm_ck_moe.bench.shapes import Job
 from vllm_ck_moe.bench.timing import gpu_lock
@@ -75,6 +76,7 @@ def benchmark_shape(job: Job, folder: Path, send: Send, timeout: int) -> None:
     with holding_gpu(timeout, exclusive=False):
         from vllm_ck_moe.bench import measure  # Importing vLLM is slow, and touches the GPU.
 
+        hash_kernels()
         sides, prepared = measure.prepare(job, folder, torch.device("cuda", 0), lambda: send(None))
         send(sides)
     with holding_gpu(timeout, exclusive=True):

@@ -9,8 +9,9 @@ import triton
 
 from ck_moe.expected_load import Load
 from ck_moe.limits import find_fault, shared_memory
-from ck_moe.plans import GemmPlan, GroupedPlan, OneKernelPlan, Plan, Problem
+from ck_moe.plans import GemmPlan, GroupedPlan, OneKernelPlan, Plan, Problem, ProductPlan, VectorPlan
 from ck_moe.rule_of_thumb import guess_plan, runnable_plans
+from ck_moe.rule_vector import vector_plan
 from vllm_ck_moe.tune.cost import estimate_us
 
 _HOPELESS = 1.25  # times the estimate for the best plan
@@ -23,13 +24,13 @@ def challengers(problem: Problem, tokens: int, best: Plan, neighbours: Iterable[
     """Runnable plans, the most promising first. `neighbours` are the best plans for other token counts."""
     cost = functools.partial(estimate_us, problem, tokens)
     others = [_stretched(plan, tokens) for plan in (*neighbours, *_guesses(problem, tokens))]
-    moves = _one_kernel_moves if isinstance(best, OneKernelPlan) else _grouped_moves
+    moves = {VectorPlan: _vector_moves, OneKernelPlan: _one_kernel_moves, GroupedPlan: _grouped_moves}[type(best)]
 
     def promising(plans: Iterable[Plan]) -> list[Plan]:
         runnable = (plan for plan in plans if plan != best and not find_fault(plan, problem))
         return sorted((plan for plan in runnable if cost(plan) <= _HOPELESS * cost(best)), key=cost)
 
-    moved = (_stretched(plan, tokens) for plan in moves(problem, tokens, best))  # type: ignore[arg-type]
+    moved = (_stretched(plan, tokens) for plan in moves(problem, tokens, best))  # type: ignore[operator]
     return list(dict.fromkeys(promising(others) + promising(moved)))
 
 
@@ -41,18 +42,20 @@ def change_id(best: Plan, challenger: Plan) -> str:
 def _kernels(plan: Plan) -> set[str]:
     if isinstance(plan, OneKernelPlan):
         return {repr(plan)}
+    if isinstance(plan, VectorPlan):
+        return {repr((plan.routed, name, getattr(plan, name))) for name in ("up", "down")}
     return {repr((plan.tile, plan.quantize, *rest)) for rest in ((plan.up,), (plan.down, plan.keep))}
 
 
 @functools.cache
 def _guesses(problem: Problem, tokens: int) -> list[Plan]:
-    """The rule's choices around this token count, and its second choice here."""
+    """The rule's choices around this token count, its second choice here, and its vector plan."""
     nearby = [guess_plan(problem, max(1, round(tokens * factor))) for factor in (1, 2, 1 / 2, 4, 1 / 4)]
-    return [*nearby, *list(runnable_plans(problem, tokens))[1:2]]
+    return [*nearby, *list(runnable_plans(problem, tokens))[1:2], vector_plan(problem)]
 
 
 def _stretched(plan: Plan, tokens: int) -> Plan:
-    if isinstance(plan, GroupedPlan):
+    if not isinstance(plan, OneKernelPlan):
         return plan
     routed = plan.routed_tokens if tokens <= plan.routed_tokens else 0
     return replace(plan, tokens=max(plan.tokens, triton.next_power_of_2(tokens)), routed_tokens=routed)
@@ -60,6 +63,22 @@ def _stretched(plan: Plan, tokens: int) -> Plan:
 
 def _around(size: int) -> tuple[int, int]:
     return size // 2, size * 2
+
+
+def _vector_moves(problem: Problem, tokens: int, plan: VectorPlan) -> Iterator[Plan]:
+    yield from (replace(plan, up=product) for product in _product_moves(plan.up))
+    yield from (replace(plan, down=product) for product in _product_moves(plan.down))
+    yield replace(plan, routed=not plan.routed)
+
+
+def _product_moves(product: ProductPlan) -> Iterator[ProductPlan]:
+    """Each setting alone, and then with a depth that leaves a thread as many weights."""
+    changed: Callable[..., ProductPlan] = functools.partial(replace, product)
+    yield from (
+        changed(**{name: size}) for name in ("warps", "depth", "rows") for size in _around(getattr(product, name))
+    )
+    yield from (changed(warps=warps, depth=product.depth * warps // product.warps) for warps in _around(product.warps))
+    yield from (changed(rows=rows, depth=product.depth * product.rows // rows) for rows in _around(product.rows))
 
 
 def _one_kernel_moves(problem: Problem, tokens: int, plan: OneKernelPlan) -> Iterator[Plan]:
@@ -114,9 +133,12 @@ def _gemm_moves(gemm: GemmPlan, load: Load, decodes: bool, tile: int) -> Iterato
         yield from (changed(warps=8 if gemm.warps == 4 else 4), changed(blocks=0 if gemm.blocks else 2))
         return
     if load.memory_bound:
+        yield changed(in_turn=not gemm.in_turn)
         yield from (changed(prefetch=size) for size in ((0, *_around(gemm.prefetch)) if gemm.prefetch else (65536,)))
     if decodes:
         yield from (changed(blocks=gemm.blocks + 1), changed(blocks=gemm.blocks - 1, stages=deeper))
+        yield from (changed(pieces=pieces) for pieces in _around(gemm.pieces) if tile > 16)
+        yield changed(blocks=1, depth=gemm.depth * 2, stages=deeper)
         yield from (changed(widths=gemm.widths + 1), changed(widths=gemm.widths - 1))
 
 

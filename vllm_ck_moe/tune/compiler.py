@@ -9,9 +9,9 @@ import triton
 
 from ck_moe.launch import INTERPRETED, Launch
 from ck_moe.plans import Plan
+from vllm_ck_moe.bench.hashes import hash_kernels
 from vllm_ck_moe.bench.results import one_line
 from vllm_ck_moe.bench.target import Target
-from vllm_ck_moe.tune.hashes import hash_kernels
 from vllm_ck_moe.tune.worker import Stopped, Worker
 
 KERNEL_SECONDS = 120.0

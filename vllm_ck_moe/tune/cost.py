@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ck_moe.expected_load import Load
 from ck_moe.limits import shared_memory
-from ck_moe.plans import GemmPlan, GroupedPlan, OneKernelPlan, Plan, Problem
+from ck_moe.plans import GemmPlan, GroupedPlan, OneKernelPlan, Plan, Problem, VectorPlan
 from vllm_ck_moe.bench.workload import BYTES_PER_SECOND, FLOPS_PER_SECOND
 
 # An H100's rates in a microsecond. Estimates are only compared with each other, so they serve other GPUs too.
@@ -16,6 +16,7 @@ _LATENCY_US = 0.7
 _LAUNCH_US = 2.0
 _PORTABLE_SHARE = 0.75  # of the tensor cores' rate that plain Triton reaches
 _LAST_WAVE = 0.25  # the part of a wave that goes idle when there are several
+_MOST_VECTOR_TOKENS = 2  # Past this, the routing and sums of so many small blocks have always lost.
 
 
 class _Kernel(NamedTuple):
@@ -37,6 +38,8 @@ class _Kernel(NamedTuple):
 
 def estimate_us(problem: Problem, tokens: int, plan: Plan) -> float:
     load, processors = Load.expected(problem, tokens), problem.device.processors
+    if isinstance(plan, VectorPlan):
+        return _vector_us(problem, load) if tokens <= _MOST_VECTOR_TOKENS else math.inf
     resident = problem.device.shared_memory // shared_memory(plan, problem)
     outputs = load.active_experts * load.group * problem.hidden
     if isinstance(plan, OneKernelPlan):
@@ -49,6 +52,11 @@ def estimate_us(problem: Problem, tokens: int, plan: Plan) -> float:
         _gemm(problem, load, plan, plan.down, (problem.hidden, problem.intermediate), resident),
     )
     return sum(gemm.time_us(processors) for gemm in gemms) + 3 * _LAUNCH_US + 2 * outputs / _MEMORY_BYTES
+
+
+def _vector_us(problem: Problem, load: Load) -> float:
+    """An expert's weights are read again for each of its tokens."""
+    return 2 * _LAUNCH_US + load.weights * load.group * problem.weight_bits / 8 / _MEMORY_BYTES
 
 
 def _one_kernel(problem: Problem, load: Load, plan: OneKernelPlan, resident: int) -> _Kernel:

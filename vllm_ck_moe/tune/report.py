@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from ck_moe.plans import OneKernelPlan, Plan
+from ck_moe.plans import OneKernelPlan, Plan, VectorPlan
 from vllm_ck_moe.tune.search import Search
 
 
@@ -44,6 +44,8 @@ def show(search: Search, console: Console) -> None:
 
 
 def _described(plan: Plan) -> str:
+    if isinstance(plan, VectorPlan):
+        return "matrix-vector products"
     if isinstance(plan, OneKernelPlan):
         return f"one kernel, slices of {plan.slice}"
     return f"grouped, tiles of {plan.tile} tokens{', quantized' if plan.quantize else ''}"

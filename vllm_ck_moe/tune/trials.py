@@ -11,17 +11,17 @@ import ck_moe
 from ck_moe.chain import scratch_bytes
 from ck_moe.plans import Plan
 from ck_moe.rule_of_thumb import guess_plan
+from vllm_ck_moe.bench.hashes import hash_kernels
 from vllm_ck_moe.bench.results import one_line
 from vllm_ck_moe.bench.shapes import SKEWS
 from vllm_ck_moe.bench.target import Target
 from vllm_ck_moe.bench.timing import InPlaceCalls, Layer, median_us
 from vllm_ck_moe.tune.cost import estimate_us
-from vllm_ck_moe.tune.hashes import hash_kernels
 from vllm_ck_moe.tune.random_layer import Batch, RandomLayer
 
 # A plan serves all token counts down to half of its own, so it is also timed on a ragged one.
 _SKEWED_SHARE = 0.7
-_GRAPH_US, _FEWEST_CALLS, _MOST_CALLS = 3000, 2, 24
+_GRAPH_US, _FEWEST_CALLS, _MOST_CALLS = 1500, 2, 24
 _SCREENING_ROUNDS = 2
 _LEAST_GAIN = 1.01  # over both routings
 _MOST_LOSS = 0.98  # on either

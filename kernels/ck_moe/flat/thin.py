@@ -15,7 +15,7 @@ from ck_moe.feeder import SCALAR, advance
 from ck_moe.flat.epilogue import Extras
 from ck_moe.flat.walk import Grouping, Operands, RowTile, live_rows, store_tile, walk_tiles
 from ck_moe.fragments import rows_layout
-from ck_moe.hopper import allocate_barriers, allocate_blocks, block_bytes, load_weights, sync_warps
+from ck_moe.hopper import allocate_barriers, allocate_blocks, block_bytes, copy_cells, load_weights, sync_warps
 from ck_moe.packed import swap_columns
 from ck_moe.primitives import below, start_next_kernel
 
@@ -63,10 +63,10 @@ def _request(
     across = gl.arange(0, W.panel, gl.SliceLayout(0, LAYOUT))[None, :]
     inside = (row < tile.end) & below(k + across, GEMM.input_width, W.panel)
     source = operands.a + row.to(gl.int64) * GEMM.input_width + across
-    async_copy.async_copy_global_to_shared(stages.tokens.index(stage), source + k, inside)
+    copy_cells(stages.tokens.index(stage), source + k, inside)
     if W.packed:
         first, step, wanted = _scale_sources(operands, tile, W, GEMM)
-        async_copy.async_copy_global_to_shared(stages.scales.index(stage), first + panel * step, wanted)
+        copy_cells(stages.scales.index(stage), first + panel * step, wanted)
     async_copy.mbarrier_arrive(arrived, increment_count=False)
 
 

@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ck_moe.feeder import SCALAR, Ring, advance, await_stage, post_work
-from ck_moe.hopper import allocate_barriers, block_bytes, sync_warps
+from ck_moe.hopper import allocate_barriers, block_bytes, copy_block, sync_warps
 from ck_moe.lists.multiply import multiply
 from ck_moe.lists.problems import (
     Listing,
@@ -61,7 +61,7 @@ def _copy(
     block: gl.shared_memory_descriptor,
     TRANSPOSED: gl.constexpr,
 ) -> None:
-    tma.async_copy_global_to_shared(source, [column, row] if TRANSPOSED else [row, column], arrived, block)
+    copy_block(source, [column, row] if TRANSPOSED else [row, column], arrived, block)
 
 
 @gluon.jit

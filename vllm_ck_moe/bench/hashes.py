@@ -1,9 +1,11 @@
-"""Gives each kernel the same name in Triton's cache in all of the tuner's processes."""
+"""Gives each kernel the same name in Triton's cache in all the processes of a command."""
 
-import sys
+import importlib
+import pkgutil
 
 from triton.runtime.jit import JITCallable
 
+import ck_moe
 from ck_moe.launch import INTERPRETED
 
 
@@ -15,5 +17,5 @@ def hash_kernels() -> list[str]:
     """
     if INTERPRETED:
         return []
-    modules = [sys.modules[name] for name in sorted(sys.modules) if name.startswith("ck_moe.")]
+    modules = [importlib.import_module(module.name) for module in pkgutil.walk_packages(ck_moe.__path__, "ck_moe.")]
     return [each.cache_key for module in modules for each in vars(module).values() if isinstance(each, JITCallable)]
