@@ -99,7 +99,8 @@ def _gate_kernel(
     inputs = x + tl.minimum(token, tokens - 1)[:, :, None] * HIDDEN
     weights = weight + tl.minimum(expert, EXPERTS - 1)[:, :, None] * HIDDEN
     wait_for_inputs()
-    start_next_kernel()
+    if tokens > 1:  # One token's few expert blocks would crowd onto the multiprocessors that have room.
+        start_next_kernel()
     if bias is not None:
         offset = widen(tl.load(bias + tl.minimum(expert, EXPERTS - 1)))
     sums = tl.zeros((BLOCK_TOKENS, BLOCK_EXPERTS, THREADS), tl.float32)

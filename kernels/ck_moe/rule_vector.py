@@ -17,10 +17,8 @@ def suits_vectors(problem: Problem, load: Load) -> bool:
 def vector_plan(problem: Problem) -> VectorPlan:
     """Few warps a block, as each repeats the routing."""
     hidden, inner = (max(128, triton.next_power_of_2(size)) for size in (problem.hidden, problem.intermediate))
-    ranks, blocks = (
-        triton.next_power_of_2(problem.top_k),
-        problem.top_k * problem.intermediate * (1 + problem.gated) // 16,
-    )
+    ranks = triton.next_power_of_2(problem.top_k)
+    blocks = problem.top_k * problem.intermediate * (1 + problem.gated) // 16
     warps = min(hidden // 128, 4 if blocks <= 2.5 * problem.device.processors else 2)
     up = ProductPlan(16, min(hidden, warps * (512 if problem.weight_bits == 4 else 256)), warps)
     depth = max(128, min(inner, 2048 // ranks))
