@@ -50,10 +50,11 @@ def on_each_path(*names, skip=None):
     return pytest.mark.parametrize(("name", "path"), cases)
 
 
-def to_expert(ids, x):
-    """Weights and ids that send each row of x to one expert. The second slot is empty, as top-2 is compiled already."""
-    ids = torch.as_tensor(ids, dtype=torch.int32).expand(len(x))
-    return torch.ones(len(x), 2, device=x.device), torch.stack([ids, torch.full_like(ids, -1)], 1).to(x.device)
+def to_expert(ids, x, top_k=2):
+    """Weights and ids that send each row of x to one expert. The other slots are empty; top-2 is compiled already."""
+    slots = torch.full((len(x), top_k), -1, dtype=torch.int32, device=x.device)
+    slots[:, 0] = torch.as_tensor(ids)
+    return torch.ones(slots.shape, device=x.device), slots
 
 
 def pack_nibbles(codes):

@@ -21,6 +21,7 @@ from tests.kernels.flat_cases import FP8, Flat, operand
 from tests.kernels.layers import Layer, normal
 from tests.kernels.offline import H100
 from tests.kernels.quantized_layers import QuantizedLayer
+from vllm_ck_moe.bench.hashes import hash_kernels
 
 BF16 = torch.bfloat16
 # More steps than stages, more pieces of work than blocks, and down GEMMs of one lap, so that all of a ring is reused.
@@ -125,6 +126,7 @@ CASES = {
 if __name__ == "__main__":
     torch.manual_seed(0)
     if sys.argv[1:]:
+        hash_kernels()  # so that the two tools share what they compile
         (CASES | {"overrun": overrun})[sys.argv[1]](torch.device("cuda", 0))
         torch.cuda.synchronize()
     else:

@@ -46,12 +46,12 @@ def exact_answer(layer, x, ids):
     return out
 
 
-def assert_exact(layer, plan, tokens):
+def assert_exact(layer, plan, tokens, top_k=2):
     experts, device = layer.prepare(), layer.device
     rounds = 5 if device.type == "cuda" else 1  # A race shows only now and then.
     signs = torch.randint(2, (rounds * tokens, layer.hidden), device=device) * 2 - 1
     x = (signs * (torch.rand(signs.shape, device=device) < NONZERO_INPUTS / layer.hidden)).to(layer.scheme.dtype)
-    weights, ids = to_expert(torch.multinomial(8.0 ** torch.arange(layer.count), len(x), replacement=True), x)
+    weights, ids = to_expert(torch.multinomial(8.0 ** torch.arange(layer.count), len(x), replacement=True), x, top_k)
     expected = exact_answer(layer, x, ids)
     assert expected.isfinite().all()
     assert (expected != 0).float().mean() > 0.9
@@ -122,4 +122,5 @@ def test_each_plan_that_the_library_picks(device, problem, plan):
     sizes = {"experts": 3, "hidden": problem.hidden, "intermediate": problem.intermediate}
     layer = integer_layer(device, problem.scheme, activation="relu2" if problem.gated else "relu2_no_mul", **sizes)
     # With many tokens the groups are about 20, 160 and 1,300 rows long.
-    assert_exact(layer, plan, getattr(plan, "tokens", 1500))
+    top_k = problem.top_k if isinstance(plan, plans.VectorPlan) else 2  # Its warps share out the token's experts.
+    assert_exact(layer, plan, getattr(plan, "tokens", 1500), top_k)
