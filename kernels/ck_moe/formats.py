@@ -109,19 +109,17 @@ def _zip_nibbles(words: torch.Tensor) -> torch.Tensor:
 
 
 @functools.cache
-def _byte_tables(places: tuple[int, ...]) -> torch.Tensor:
+def _byte_tables(places: tuple[int, ...]) -> list[list[int]]:
     """For each of a word's bytes and each of its values, its bits in their new places."""
-    rows = [
-        sum(1 << places[8 * byte + bit] for bit in range(8) if value >> bit & 1)
+    return [
+        [sum(1 << places[8 * byte + bit] for bit in range(8) if value >> bit & 1) for value in range(256)]
         for byte in range(4)
-        for value in range(256)
     ]
-    return torch.tensor(rows, device="cpu").int().view(4, 256)
 
 
 def _move_bits(words: torch.Tensor, places: tuple[int, ...]) -> torch.Tensor:
     """Bit i of each word goes to places[i]."""
-    tables = _byte_tables(places).to(words.device)
+    tables = torch.tensor(_byte_tables(places), device=words.device).int()
     return functools.reduce(torch.bitwise_or, (table[words >> 8 * byte & 255] for byte, table in enumerate(tables)))
 
 

@@ -91,7 +91,7 @@ def test_the_users_own_table(jobs, outcomes):
         ("two tps", "--tp 2 contradicts --tensor-parallel-size 4$"),
         ("cut blocks", "gets 48 of the intermediate size 768.*tensor-parallel sizes: 1, 2, 3, 4, 6, 8, 12$"),
         ("typo", "unrecognized arguments: --enable-lorry$"),
-        ("damaged table", r"tuned table .*damaged/.*-i96\.json: Expecting"),
+        ("damaged table", r"tuned table .*damaged/.*-i96\.json is not valid JSON: Expecting"),
         ("unknown", "has model type `novel` but Transformers does not recognize"),
         ("pointers", "model.safetensors is only a Git LFS pointer: run `git lfs pull`$"),
         ("code only", "only with code from the checkpoint, which check never runs$"),
