@@ -48,6 +48,8 @@ def _compilations(launches):
 def _specialisation(argument):
     if hasattr(argument, "block_shape"):  # a TMA descriptor
         return str((argument.base.dtype, argument.block_shape))
+    if isinstance(argument, tuple):
+        return tuple(map(_specialisation, argument))
     return int if isinstance(argument, int) else str(getattr(argument, "dtype", argument))
 
 

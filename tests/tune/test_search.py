@@ -76,7 +76,8 @@ def served(tokens):
     return ck_moe.choose_plan(PROBLEM, tokens)
 
 
-def test_the_winners_are_served_and_other_rows_stay(own_tables):
+def test_the_winners_are_served_and_other_rows_stay(own_tables, monkeypatch):
+    monkeypatch.setattr(tables, "SHIPPED", own_tables / "none")  # so that the search starts from the rule
     search = run(MadeUp())
     assert ck_moe.plan_source(PROBLEM) == f"table {own_tables / tables.table_name(PROBLEM)}"
     assert {(served(tokens).up.stages, served(tokens).down.stages) for tokens in (33, 64, 513, 1024, 10**6)} == {(3, 2)}
