@@ -16,7 +16,7 @@ _LATENCY_US = 0.7
 _LAUNCH_US = 2.0
 _PORTABLE_SHARE = 0.75  # of the tensor cores' rate that plain Triton reaches
 _LAST_WAVE = 0.25  # the part of a wave that goes idle when there are several
-_MOST_VECTOR_TOKENS = 2  # Past this, the routing and sums of so many small blocks have always lost.
+_MOST_VECTOR_TOKENS = 2  # Past this, the routing and sums of so many small blocks nearly always lose.
 
 
 class _Kernel(NamedTuple):
