@@ -60,7 +60,11 @@ def build(mode="require", experts=EXPERTS, top_k=TOP_K, hidden=HIDDEN, intermedi
     if options.get("activation", "").endswith("_no_mul"):
         options["ckpt_names"] = "up_proj", "down_proj", None
     with override_mode(mode), DEVICE:
-        return FusedMoEFactory(experts, top_k, hidden, intermediate, prefix=next(_names), **options)
+        runner = FusedMoEFactory(experts, top_k, hidden, intermediate, prefix=next(_names), **options)
+    for name, param in runner.routed_experts.named_parameters():
+        if name.endswith("_scales"):  # GPTQ and AWQ leave stray bits there, which may be out of range.
+            param.data.zero_()
+    return runner
 
 
 def as_rank(monkeypatch, **parallel):

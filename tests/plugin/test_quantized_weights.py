@@ -115,7 +115,7 @@ def test_the_weights_are_shuffled_where_they_lie_with_room_for_redundant_experts
     settings = quant_config(CASES[name].quantizer.config)
     runner = build(hidden=128, intermediate=128, quant_config=settings, enable_eplb=True, num_redundant_experts=1)
     layer = runner.routed_experts
-    loaded = {param.data.zero_().data_ptr() for param in layer.parameters()}  # Stray bits may be scales out of range.
+    loaded = {param.data_ptr() for param in layer.parameters()}
     process(runner)
     experts = layer.quant_method.weights.experts()
     assert {experts.w13.data_ptr(), experts.w2.data_ptr()} <= loaded
